@@ -1,0 +1,1 @@
+"""Benchmarks, one module a topic. `python -m benchmarks` runs them."""

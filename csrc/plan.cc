@@ -1,0 +1,100 @@
+// Reads a plan, and checks it against itself and against the buffers of a call.
+#include "plan.h"
+
+#include <limits>
+
+namespace jaxkern {
+namespace {
+
+constexpr int64_t kVersion = 1;
+constexpr int64_t kIntMax = std::numeric_limits<int32_t>::max();
+constexpr int64_t kTensorMapBytes = 128;
+
+Dim3 ReadDim3(Reader& in) {
+  Dim3 sizes;
+  for (uint32_t& size : sizes) size = in.Int(0, kIntMax);
+  return sizes;
+}
+
+// The bytes from the start of a buffer to the end of its last example.
+int64_t Extent(const Buffer& buffer, const std::vector<int64_t>& batch) {
+  int64_t extent = buffer.bytes, step;
+  for (size_t axis = 0; axis < batch.size(); ++axis) {
+    CheckIntact(!__builtin_mul_overflow(batch[axis] - 1, buffer.strides[axis], &step) &&
+                !__builtin_add_overflow(extent, step, &extent));
+  }
+  return extent;
+}
+
+}  // namespace
+
+Plan::Plan(std::string_view record) {
+  Reader in(record);
+  int64_t version = in.Int();
+  Check(version == kVersion, "this program holds a launch plan of version ", version,
+        ", and this release reads version ", kVersion, ". Upgrade jaxkern.");
+  name = in.Bytes();
+  symbol = in.Bytes();
+  image_key = in.Bytes();
+  grid = ReadDim3(in);
+  block = ReadDim3(in);
+  cluster = ReadDim3(in);
+  shared = in.Int(0, kIntMax);
+  cooperative = in.Bool();
+  attributes = in.List(
+      [&] { return std::array<int, 2>{int(in.Int(0, kIntMax)), int(in.Int(-1, kIntMax))}; });
+  parameters = in.List([&] { return std::string(in.Bytes()); });
+
+  batch = in.List([&] { return in.Int(1); });
+  examples = 1;
+  for (int64_t size : batch) CheckIntact(!__builtin_mul_overflow(examples, size, &examples));
+  batch_dimension = in.Int(kLoop, 2);
+  CheckIntact(batch_dimension == kLoop ||
+              (!parameters.empty() && parameters.back().size() == sizeof(int64_t)));
+
+  buffers = in.List([&] {
+    Buffer buffer{std::string(in.Bytes()),
+                  std::string(in.Bytes()),
+                  in.Int(1, 16),
+                  Buffer::Access(in.Int(Buffer::kInput, Buffer::kInitialised)),
+                  in.Int(),
+                  in.Int(),
+                  in.List([&] { return in.Int(); })};
+    CheckIntact(buffer.strides.size() == batch.size());
+    return buffer;
+  });
+  auto read_buffer = [&] { return in.Int(0, std::ssize(buffers) - 1); };
+  auto read_slot = [&](int64_t bytes) {
+    int64_t buffer = read_buffer(), parameter = in.Int(0, std::ssize(parameters) - 1);
+    return Slot{buffer, parameter, in.Int(0, std::ssize(parameters[parameter]) - bytes)};
+  };
+  slots = in.List([&] { return read_slot(sizeof(void*)); });
+  symbols = in.List([&] { return Symbol{read_buffer(), std::string(in.Bytes())}; });
+  tensor_maps = in.List([&] {
+    TensorMap map{read_slot(kTensorMapBytes), in.Int(0, kIntMax), in.Int(0, kIntMax),
+                  in.List([&] { return uint64_t(in.Int(1)); }),
+                  in.List([&] { return uint32_t(in.Int(1, kIntMax)); })};
+    int64_t bytes = buffers[map.slot.buffer].element_size;
+    for (int64_t size : map.dims) CheckIntact(!__builtin_mul_overflow(bytes, size, &bytes));
+    CheckIntact(bytes == buffers[map.slot.buffer].bytes && map.box.size() == map.dims.size() &&
+                !map.dims.empty() && map.dims.size() <= 5);
+    return map;
+  });
+  in.Finish();
+}
+
+char* Plan::Address(const Buffer& buffer, int64_t example, ffi::RemainingArgs operands,
+                    ffi::RemainingRets results) const {
+  bool input = buffer.access == Buffer::kInput;
+  CheckIntact(size_t(buffer.index) < (input ? operands.size() : results.size()));
+  ffi::AnyBuffer memory = input ? operands.get<ffi::AnyBuffer>(buffer.index).value()
+                                : *results.get<ffi::AnyBuffer>(buffer.index).value();
+  CheckIntact(size_t(Extent(buffer, batch)) <= memory.size_bytes());
+  int64_t offset = 0;
+  for (size_t axis = batch.size(); example > 0 && axis-- > 0; example /= batch[axis]) {
+    offset += example % batch[axis] * buffer.strides[axis];
+  }
+  return static_cast<char*>(memory.untyped_data()) + offset;
+}
+
+}  // namespace jaxkern

@@ -1,0 +1,81 @@
+// The plan of a launch, which both handlers follow. jaxkern/_launch/plan.py writes it, and
+// docs/architecture.md describes the stored format.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "error.h"
+#include "reader.h"
+
+namespace jaxkern {
+
+using Dim3 = std::array<uint32_t, 3>;
+
+// An operand or a result of the custom call that the kernel can reach.
+struct Buffer {
+  enum Access { kInput, kUninitialised, kInitialised };
+
+  std::string name;   // in C++, such as "x" or "params.out"
+  std::string dtype;  // NumPy's name
+  int64_t element_size;
+  Access access;                 // an input is an operand, and the others are results
+  int64_t index;                 // among the operands or among the results
+  int64_t bytes;                 // of one example
+  std::vector<int64_t> strides;  // in bytes, for each batch axis; 0 where examples share it
+};
+
+// A place in a parameter that receives a buffer's address.
+struct Slot {
+  int64_t buffer, parameter, offset;
+};
+
+// A module variable that receives a copy of a buffer before the launch.
+struct Symbol {
+  int64_t buffer;
+  std::string name;
+};
+
+// A place that receives a TMA descriptor. Sizes are innermost first, and the enums the driver's.
+struct TensorMap {
+  Slot slot;
+  int64_t data_type, swizzle;
+  std::vector<uint64_t> dims;
+  std::vector<uint32_t> box;
+};
+
+struct Plan {
+  static constexpr int kLoop = -1;
+
+  explicit Plan(std::string_view record);
+
+  // The address of `buffer` for the example with that row-major index in the batch. Throws if
+  // the custom call has no such buffer, or one too small for the batch.
+  char* Address(const Buffer& buffer, int64_t example, ffi::RemainingArgs operands,
+                ffi::RemainingRets results) const;
+
+  std::string name, symbol;
+  std::string image_key;  // see images.h
+  Dim3 grid, block;
+  Dim3 cluster;  // zeros for none
+  uint32_t shared;
+  bool cooperative;
+  std::vector<std::array<int, 2>> attributes;  // CUfunction_attribute and value
+  std::vector<std::string> parameters;         // their bytes, with the slots still empty
+
+  std::vector<int64_t> batch;  // the vmapped axes, outermost first
+  int64_t examples;            // their product
+  // The grid dimension that a rewritten kernel takes as its batch index, and then its last
+  // parameter is the int64 index of the launch's first example. Always kLoop on the CPU.
+  int batch_dimension;
+
+  std::vector<Buffer> buffers;
+  std::vector<Slot> slots;
+  std::vector<Symbol> symbols;
+  std::vector<TensorMap> tensor_maps;
+};
+
+}  // namespace jaxkern

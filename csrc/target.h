@@ -1,0 +1,34 @@
+// How a handler offers itself to jaxkern/_launch/registry.py, which registers it with XLA.
+#pragma once
+
+#include <vector>
+
+#include "xla/ffi/api/ffi.h"
+
+namespace jaxkern {
+
+struct Target {
+  const char* name;      // versioned, since exports store it
+  const char* platform;  // "cpu" or "CUDA"
+  XLA_FFI_TypeId* state_id;
+  const XLA_FFI_TypeInfo* state_info;
+  XLA_FFI_Handler* instantiate;
+  XLA_FFI_Handler* initialize;  // may be null
+  XLA_FFI_Handler* execute;
+};
+
+inline std::vector<Target>& Targets() {
+  static std::vector<Target> targets;
+  return targets;
+}
+
+// Call it from the initialiser of a variable beside the handlers. `State` has a static TypeId `id`.
+template <class State>
+bool AddTarget(const char* name, const char* platform, XLA_FFI_Handler* instantiate,
+               XLA_FFI_Handler* initialize, XLA_FFI_Handler* execute) {
+  static constexpr XLA_FFI_TypeInfo info = xla::ffi::MakeTypeInfo<State>();
+  Targets().push_back({name, platform, &State::id, &info, instantiate, initialize, execute});
+  return true;
+}
+
+}  // namespace jaxkern

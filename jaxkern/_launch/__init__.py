@@ -1,0 +1,1 @@
+"""From a call with JAX arrays to one XLA custom call."""

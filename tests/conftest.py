@@ -1,0 +1,30 @@
+"""Runs every test on the default backend, with several CPU devices and a cache of its own."""
+
+import os
+import tempfile
+
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+
+import jax
+import pytest
+
+jax.config.update("jax_num_cpu_devices", 4)
+
+
+def pytest_configure(config):
+    if "JAXKERN_CACHE_DIR" not in os.environ:
+        cache = tempfile.TemporaryDirectory(prefix="jaxkern-tests-")
+        os.environ["JAXKERN_CACHE_DIR"] = cache.name
+        config.add_cleanup(cache.cleanup)
+
+
+def pytest_runtest_setup(item):
+    for backend in ("gpu", "cpu"):
+        if item.get_closest_marker(backend) and jax.default_backend() != backend:
+            pytest.skip(f"needs the {backend.upper()} as the default backend")
+
+
+@pytest.fixture
+def x64():
+    with jax.enable_x64(True):
+        yield
