@@ -1,0 +1,1 @@
+"""PTX: one parser, the analyses and rewrites on it, and decoding for the interpreter."""
