@@ -41,6 +41,7 @@ Plan::Plan(std::string_view record) {
   cluster = ReadDim3(in);
   shared = in.Int(0, kIntMax);
   cooperative = in.Bool();
+  writes_variables = in.Bool();
   attributes = in.List(
       [&] { return std::array<int, 2>{int(in.Int(0, kIntMax)), int(in.Int(-1, kIntMax))}; });
   parameters = in.List([&] { return std::string(in.Bytes()); });

@@ -57,12 +57,14 @@ struct Plan {
   char* Address(const Buffer& buffer, int64_t example, ffi::RemainingArgs operands,
                 ffi::RemainingRets results) const;
 
-  std::string name, symbol;
+  std::string name;
+  std::string symbol;     // empty if the image starts with a CUfunction of this process instead
   std::string image_key;  // see images.h
   Dim3 grid, block;
   Dim3 cluster;  // zeros for none
   uint32_t shared;
   bool cooperative;
+  bool writes_variables;                       // whether the kernel may write a module variable
   std::vector<std::array<int, 2>> attributes;  // CUfunction_attribute and value
   std::vector<std::string> parameters;         // their bytes, with the slots still empty
 

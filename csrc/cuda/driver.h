@@ -1,0 +1,54 @@
+// The CUDA driver, opened on first use so that the module loads on machines without one.
+#pragma once
+
+#include <cuda.h>
+
+#include "error.h"
+
+namespace jaxkern::cuda {
+
+#define JAXKERN_DRIVER_FUNCTIONS(X) \
+  X(cuCtxPopCurrent)                \
+  X(cuCtxPushCurrent)               \
+  X(cuFuncGetAttribute)             \
+  X(cuFuncSetAttribute)             \
+  X(cuGetErrorName)                 \
+  X(cuGetErrorString)               \
+  X(cuKernelGetFunction)            \
+  X(cuLaunchKernelEx)               \
+  X(cuLibraryGetGlobal)             \
+  X(cuLibraryGetKernel)             \
+  X(cuLibraryLoadData)              \
+  X(cuLibraryUnload)                \
+  X(cuMemcpyDtoDAsync)              \
+  X(cuStreamGetCtx)                 \
+  X(cuTensorMapEncodeTiled)
+
+struct DriverApi {
+#define JAXKERN_DECLARE(name) decltype(&::name) name;
+  JAXKERN_DRIVER_FUNCTIONS(JAXKERN_DECLARE)
+#undef JAXKERN_DECLARE
+};
+
+// Throws if there is no driver, or one older than CUDA 12.
+const DriverApi& Driver();
+
+std::string Explain(CUresult result);
+
+// Throws unless `result` is success. `doing` says what failed.
+template <class... Parts>
+void CheckDriver(CUresult result, const Parts&... doing) {
+  if (result != CUDA_SUCCESS) [[unlikely]] {
+    Fail(doing..., " failed with ", Explain(result));
+  }
+}
+
+// Makes the context of a stream current, for a scope.
+class ContextScope {
+ public:
+  explicit ContextScope(CUstream stream);
+  ContextScope(const ContextScope&) = delete;
+  ~ContextScope();
+};
+
+}  // namespace jaxkern::cuda
