@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import jax
@@ -46,6 +47,11 @@ def current() -> Options:
     if use_reference is None:
         use_reference = _flag("JAXKERN_USE_REFERENCE")
     return Options(arch, use_reference)
+
+
+def capture() -> Callable[[], contextlib.AbstractContextManager[object]]:
+    """Gives a context that puts the present `options` back in force, for what is traced later."""
+    return functools.partial(_overrides, _overrides.value)
 
 
 @contextlib.contextmanager
