@@ -46,14 +46,14 @@ def skip_attribute(tokens: Tokens) -> bool:
 def _kind(tokens: Tokens, linkage: str) -> Variable:
     """All that comes before the name."""
     space = type_name = ""
-    lanes, align, is_pointer = 1, 0, False
+    lanes, is_pointer = 1, False
+    aligns = [0, 1]  # Of the variable and, after `.ptr`, of what it points to.
     while tokens.token.startswith("."):
         word = tokens.token.partition("::")[0]
         if skip_attribute(tokens):
             continue
         if tokens.accept(".align"):
-            value = tokens.integer()
-            align = align if is_pointer else value  # After `.ptr` it describes the pointee.
+            aligns[is_pointer] = tokens.integer()
             continue
         if word in SPACES:
             space = space or word[1:]
@@ -68,8 +68,8 @@ def _kind(tokens: Tokens, linkage: str) -> Variable:
         tokens.take()
     if not (space and type_name):
         tokens.expected("a type" if space else "a state space such as `.param`")
-    align = align or TYPE_SIZES[type_name] * lanes
-    return Variable("", space, type_name, lanes, align=align, linkage=linkage)
+    align = aligns[0] or TYPE_SIZES[type_name] * lanes
+    return Variable("", space, type_name, lanes, (), align, None, linkage, (), aligns[1])
 
 
 def _declarator(tokens: Tokens, kind: Variable) -> Variable:

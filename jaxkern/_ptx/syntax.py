@@ -91,6 +91,7 @@ class Variable(NamedTuple):
     family: int | None = None  # 10 for `%r<10>`, which declares %r0 to %r9.
     linkage: str = ""  # extern, visible, weak or common
     initializer: tuple[Value, ...] = ()  # Flat, one value a scalar. What is left out is zero.
+    pointee_align: int = 1  # What `.ptr .align` promises.
 
     @property
     def size(self) -> int:

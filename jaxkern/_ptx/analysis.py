@@ -1,0 +1,139 @@
+"""What a launch needs to know about a kernel, read from its PTX."""
+
+import math
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from jaxkern._ptx.alignment import alignments as alignments
+from jaxkern._ptx.flow import (
+    Flow,
+    Use,
+    body_words,
+    find_entry,
+    has_result,
+    reachable,
+    references,
+)
+from jaxkern._ptx.parser import parse
+from jaxkern._ptx.syntax import Function, Module, Variable
+
+Extent = tuple[int, int, int]
+
+# PTX does not record `const`. These are the compiler's own constants: strings, virtual tables,
+# the initial values of local arrays and the tables of the math library.
+_CONSTANTS = ("$str", "__unnamed_", "_ZTV", "__const_$", "__const$", "__cudart_")
+_READERS = frozenset(("ld", "ldu", "cp", "wmma", "tex", "tld4"))
+
+
+class Entry(NamedTuple):
+    name: str
+    parameter_sizes: tuple[int, ...]
+
+
+class Bounds(NamedTuple):
+    """What a kernel demands of its launches."""
+
+    max_threads: int | None
+    required_block: Extent | None
+    required_cluster: Extent | None
+    static_shared: int
+    uses_grid_sync: bool
+
+
+def entries(ptx: str) -> tuple[Entry, ...]:
+    return tuple(
+        Entry(function.name, tuple(parameter.size for parameter in function.parameters))
+        for function in parse(ptx).functions.values()
+        if function.is_entry and function.scopes
+    )
+
+
+def bounds(ptx: str, symbol: str) -> Bounds:
+    module = parse(ptx)
+    entry = find_entry(module, symbol)
+    functions, variables = reachable(module, entry)
+    used: set[str] = set()
+    for function in functions:
+        used |= body_words(module, function)
+        variables += _own_variables(function)
+    limit = extent(entry, "maxntid")
+    return Bounds(
+        math.prod(limit) if limit else None,
+        extent(entry, "reqntid"),
+        extent(entry, "reqnctapercluster"),
+        layout_size(v for v in variables if v.space == "shared"),
+        # `grid.sync()` traps unless the driver has left a workspace in these registers.
+        {"%envreg1", "%envreg2", "trap", "atom"} <= used,
+    )
+
+
+def extent(function: Function, directive: str) -> Extent | None:
+    if directive not in function.directives:
+        return None
+    x, y, z, *_ = (*function.directives[directive].values, 1, 1, 1)
+    return x, y, z
+
+
+def layout_size(variables: Iterable[Variable]) -> int:
+    """The bytes that the variables take, one after another. Unsized arrays come last."""
+    size = 0
+    for variable in sorted(variables, key=lambda variable: variable.size == 0):
+        size += -size % variable.align + variable.size
+    return size
+
+
+def writes_variables(ptx: str, symbol: str) -> bool:
+    """Whether the kernel may write a `__device__` variable."""
+    module = parse(ptx)
+    functions, variables = reachable(module, find_entry(module, symbol))
+    for function in functions:
+        variables += _own_variables(function)
+    writable = {
+        v.name for v in variables if v.space == "global" and not v.name.startswith(_CONSTANTS)
+    }
+    holders = _holders(variables, writable)
+    return any(_writes(module, function, writable, holders) for function in functions)
+
+
+def _own_variables(function: Function) -> list[Variable]:
+    declarations = (d for scope in function.scopes for d in scope.names.values())
+    return [d for d in declarations if isinstance(d, Variable)]
+
+
+def _holders(variables: list[Variable], targets: set[str]) -> set[str]:
+    """The variables whose initial values lead to one of `targets`."""
+    holders_of: dict[str, list[str]] = {}
+    for variable in variables:
+        for name in references(variable):
+            holders_of.setdefault(name, []).append(variable.name)
+    holders: set[str] = set()
+    pending = list(targets)
+    while pending:
+        found = set(holders_of.get(pending.pop(), ())) - holders
+        holders |= found
+        pending.extend(found)
+    return holders
+
+
+def _writes(module: Module, function: Function, writable: set[str], holders: set[str]) -> bool:
+    mentioned = body_words(module, function) & (writable | holders)
+    if not mentioned:
+        return False
+    flow = Flow(function)
+    named = [key for key in flow.uses if (key[1] if isinstance(key, tuple) else key) in mentioned]
+    # What is loaded from a holder may be the address of another variable.
+    through_loads = bool(mentioned & holders)
+
+    def passes(use: Use) -> bool:
+        return through_loads if use.is_address else use.instruction.opcode != "setp"
+
+    return not all(map(_only_reads, flow.follow(named, passes)))
+
+
+def _only_reads(use: Use) -> bool:
+    instruction = use.instruction
+    if instruction.opcode in ("prefetch", "prefetchu"):
+        return True
+    if use.is_address:
+        return use.position > 0 and instruction.opcode in _READERS
+    return has_result(instruction) and instruction.opcode != "atom"

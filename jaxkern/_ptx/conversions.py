@@ -1,0 +1,152 @@
+"""Loads a scalar from device memory and converts it as C++ would, on every architecture."""
+
+import struct
+from typing import NamedTuple
+
+from jaxkern._ptx.code import Code, Unrewritable
+
+_INTEGERS = {
+    "bool": "u8",
+    **{f"int{bits}": f"s{bits}" for bits in (8, 16, 32, 64)},
+    **{f"uint{bits}": f"u{bits}" for bits in (8, 16, 32, 64)},
+}
+_FLOATS = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+_COMPLEX = {"complex64": "float32", "complex128": "float64"}
+_SIGN = 0x80000000
+
+
+class _Fp8(NamedTuple):
+    mantissa: int
+    bias: int
+    largest: float
+
+
+_FP8 = {"float8_e4m3fn": _Fp8(3, 7, 448.0), "float8_e5m2": _Fp8(2, 15, 57344.0)}
+
+
+class _Number(NamedTuple):
+    """An exact value, in the narrowest of six types that holds it."""
+
+    register: str
+    type: str  # s32, u32, f32, s64, u64 or f64
+
+    @property
+    def bits(self) -> int:
+        return int(self.type[1:])
+
+
+def load_converted(code: Code, address: str, source: str, target: str) -> list[tuple[int, str]]:
+    """The bytes and the 64-bit register of each part of the result: two if it is complex."""
+    if source in _COMPLEX and target not in _COMPLEX:
+        raise Unrewritable(f"C++ does not convert {source} to {target}")
+    source_part, target_part = _COMPLEX.get(source, source), _COMPLEX.get(target, target)
+    parts = [_load_part(code, address, source_part, target_part)]
+    if source in _COMPLEX:
+        parts.append(_load_part(code, f"{address}+{_size(source_part)}", source_part, target_part))
+    elif target in _COMPLEX:
+        parts.append(code.value(64, "mov.b64", 0))
+    return [(_size(target_part), part) for part in parts]
+
+
+def _size(dtype: str) -> int:
+    if dtype in _INTEGERS:
+        return int(_INTEGERS[dtype][1:]) // 8
+    if dtype not in _FLOATS and not dtype.startswith("float8_"):
+        raise Unrewritable(f"a scalar of {dtype} cannot be read on the device")
+    return _FLOATS.get(dtype, 1)
+
+
+def _load_part(code: Code, address: str, source: str, target: str) -> str:
+    kind = _INTEGERS.get(source, f"u{8 * _size(source)}")
+    if source == target or (source in _INTEGERS and target in _INTEGERS and target != "bool"):
+        return code.value(64, f"ld.global.nc.{kind}", f"[{address}]")
+    bits = max(32, 8 * _size(source))
+    raw = code.value(bits, f"ld.global.nc.{kind}", f"[{address}]")
+    if source in _INTEGERS:
+        number = _Number(raw, f"{kind[0]}{bits}")
+    else:
+        number = _Number(_widen(code, raw, source), f"f{bits}")
+    if target == "float64":
+        return _rounded(code, number, "f64")
+    return code.value(64, "cvt.u64.u32", _narrow(code, number, source, target))
+
+
+def _widen(code: Code, raw: str, source: str) -> str:
+    """A float of any format as one of at least 32 bits."""
+    if source in ("float32", "float64"):
+        return raw
+    if source == "bfloat16":
+        return code.value(32, "shl.b32", raw, 16)
+    if source == "float16":
+        return code.value(32, "cvt.f32.f16", code.value(16, "cvt.u16.u32", raw))
+    if source == "float8_e5m2":
+        return _widen(code, code.value(32, "shl.b32", raw, 8), "float16")
+    if source != "float8_e4m3fn":
+        raise Unrewritable(f"{source} is not converted on the device: cast it first")
+    # With its exponent in the low four bits of a float16's, it reads 256 times too small.
+    magnitude = code.value(32, "and.b32", raw, 0x7F)
+    sign = code.value(32, "shl.b32", code.value(32, "and.b32", raw, 0x80), 8)
+    half = _widen(code, code.value(32, "mad.lo.u32", magnitude, 128, sign), "float16")
+    value = code.value(32, "mul.rn.f32", half, _literal(256.0))
+    is_nan = code.value(1, "setp.eq.u32", magnitude, 0x7F)
+    return code.value(32, "selp.b32", 0x7FFFFFFF, value, is_nan)
+
+
+def _narrow(code: Code, number: _Number, source: str, target: str) -> str:
+    """The bits of the number as a `target`, in 32."""
+    if target == "bool":
+        test, zero = ("neu", "0.0") if number.type[0] == "f" else ("ne", "0")
+        is_true = code.value(1, f"setp.{test}.{number.type}", number.register, zero)
+        return code.value(32, "selp.b32", 1, 0, is_true)
+    if target == "float32":
+        return _rounded(code, number, "f32")
+    if target == "float16":
+        return code.value(32, "cvt.u32.u16", _rounded(code, number, "f16"))
+    if target != "bfloat16" and target not in _FP8:
+        raise Unrewritable(f"{source} is not converted to {target} on the device: cast it first")
+    single = _rounded_to_odd(code, number)
+    if target == "bfloat16":
+        result, nan = _shift_to_even(code, single, 16), 0x7FFF
+    else:
+        result, nan = _to_fp8(code, single, _FP8[target]), 0x7F
+    return code.value(32, "selp.b32", nan, result, code.value(1, "setp.nan.f32", single, single))
+
+
+def _rounded(code: Code, number: _Number, kind: str, mode: str = "rn") -> str:
+    if number.type == kind:
+        return number.register
+    rounding = "" if (number.type, kind) == ("f32", "f64") else f".{mode}"
+    return code.value(int(kind[1:]), f"cvt{rounding}.{kind}.{number.type}", number.register)
+
+
+def _rounded_to_odd(code: Code, number: _Number) -> str:
+    """A float32 that rounds to a narrower format as the number itself does."""
+    if number.type == "f32":
+        return number.register
+    down, up = (_rounded(code, number, "f32", mode) for mode in ("rm", "rp"))
+    is_odd = code.value(1, "setp.ne.u32", code.value(32, "and.b32", down, 1), 0)
+    return code.value(32, "selp.b32", down, up, is_odd)
+
+
+def _shift_to_even(code: Code, bits: str, shift: int) -> str:
+    """`bits >> shift`, rounded to nearest with ties to even."""
+    bias = code.value(
+        32, "add.u32", code.value(32, "bfe.u32", bits, shift, 1), 2 ** (shift - 1) - 1
+    )
+    return code.value(32, "shr.u32", code.value(32, "add.u32", bits, bias), shift)
+
+
+def _to_fp8(code: Code, single: str, fp8: _Fp8) -> str:
+    """Saturates, as the constructors of CUDA's fp8 types do."""
+    magnitude = code.value(32, "and.b32", single, _SIGN - 1)
+    magnitude = code.value(32, "min.f32", magnitude, _literal(fp8.largest))
+    normal = _shift_to_even(code, magnitude, 23 - fp8.mantissa)
+    normal = code.value(32, "sub.u32", normal, 127 - fp8.bias << fp8.mantissa)
+    steps = code.value(32, "mul.rn.f32", magnitude, _literal(2.0 ** (fp8.bias - 1 + fp8.mantissa)))
+    is_tiny = code.value(1, "setp.lt.f32", magnitude, _literal(2.0 ** (1 - fp8.bias)))
+    result = code.value(32, "selp.b32", code.value(32, "cvt.rni.u32.f32", steps), normal, is_tiny)
+    return code.value(32, "mad.lo.u32", code.value(32, "shr.u32", single, 31), 0x80, result)
+
+
+def _literal(value: float) -> str:
+    return f"0f{struct.pack('>f', value).hex().upper()}"
