@@ -1,0 +1,1 @@
+"""`jk.op`: functions of launches as JAX operations, with their derivatives."""

@@ -1,0 +1,228 @@
+"""`op.check`: compares an op and its rules with its reference, or with finite differences."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxkern import _options
+from jaxkern._errors import ArgumentError
+from jaxkern._op import call as calls
+from jaxkern._op import differences
+from jaxkern._op.call import Call
+from jaxkern._op.compare import Tolerance, difference, epsilon, wide
+from jaxkern._op.definition import Definition
+from jaxkern._op.derivatives import Rules
+from jaxkern._op.form import Leaves, is_inexact
+from jaxkern._op.layout import Layout
+from jaxkern._origin import Origin
+
+_DIGITS_OF_DIFFERENCES = 0.35
+
+
+def check(definition: Definition, args: Any, kwargs: Any, tolerance: Tolerance) -> None:
+    """Raises `AssertionError` at the first disagreement."""
+    arguments = definition.bind(args, kwargs)
+    leaves = jax.tree.leaves(calls.traced(arguments))
+    if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
+        raise ArgumentError(f"{definition.name}.check needs concrete arrays: call it outside jit.")
+    with _options.options(use_reference=False):
+        call = Call(definition.name, arguments)
+        checker = _Checker(definition, call, [jnp.asarray(x) for x in leaves], tolerance)
+        checker.values()
+        checker.vmap()
+        checker.rules()
+
+
+class _Checker:
+    def __init__(
+        self, definition: Definition, call: Call, leaves: Leaves, tolerance: Tolerance
+    ) -> None:
+        self.definition, self.call, self.leaves = definition, call, leaves
+        self.tolerance = tolerance
+        self.random = np.random.default_rng(0)
+        self.jitted = jax.jit(lambda xs: definition.apply(call, xs))
+        self.outs, tree = jax.tree.flatten(self.jitted(leaves))
+        self.outputs = Layout.of(tree, [jax.typeof(out) for out in self.outs], "output")
+        self.floats = [index for index, out in enumerate(self.outs) if is_inexact(out)]
+        self.has_reference = definition.rules.reference is not None
+
+    def values(self) -> None:
+        if self.has_reference:
+            expected = jax.jit(self._reference)(self.leaves)
+            self._compare_outputs("differs from the reference", self.outs, expected)
+
+    def vmap(self) -> None:
+        """The second example is the first scaled down, which keeps signs, order and ranges."""
+        if self.leaves:
+            other = [x * 0.75 if is_inexact(x) else x for x in self.leaves]
+            mapped = jax.jit(jax.vmap(self._op))(_stack(self.leaves, other))
+            looped = _stack(self.outs, self._op(other))
+            self._compare_outputs("differs under vmap from a loop", mapped, looped)
+
+    def rules(self) -> None:
+        """Checks each rule by itself, in one array at a time."""
+        rules = self.definition.rules
+        for index, leaf in enumerate(self.leaves):
+            if not (is_inexact(leaf) and leaf.size and self.floats):
+                continue
+            if rules.fwd:
+                alone = Rules(fwd=rules.fwd, bwd=rules.bwd, vjp_zeros=rules.vjp_zeros)
+                self._reverse("backward rule", alone, index)
+            if rules.jvp:
+                self._forward(Rules(jvp=rules.jvp, jvp_zeros=rules.jvp_zeros), index)
+            if self.call.owners[index] in rules.transposes:
+                self._linear(self.call.owners[index])
+                self._reverse("transpose rule", Rules(transposes=rules.transposes), index)
+
+    def _forward(self, rules: Rules, index: int) -> None:
+        origin, leaf = Origin(self.call.name, "JVP rule"), self.leaves[index]
+        direction = _like(self._direction(leaf), leaf)
+
+        def jvp(function: Callable[[Leaves], Leaves]) -> tuple[Leaves, Leaves]:
+            def run(xs: Leaves, tangent: jax.Array) -> tuple[Leaves, Leaves]:
+                values, tangents = jax.jvp(_varying(function, xs, index), [xs[index]], [tangent])
+                return values, [tangents[i] for i in self.floats]
+
+            return jax.jit(run)(self.leaves, direction)
+
+        values, tangents = jvp(self._with(rules))
+        self._compare_outputs("differs from the value that the JVP rule returns", self.outs, values)
+        subjects = [
+            f"The tangent of `{self.outputs.names[i]}` along `{self.call.leaf_names[index]}` "
+            f"from {origin} differs from"
+            for i in self.floats
+        ]
+        if self.has_reference:
+            for subject, found, want in zip(
+                subjects, tangents, jvp(self._reference)[1], strict=True
+            ):
+                self._compare(f"{subject} the reference's", found, want, leaf.dtype)
+            return
+        slopes = self._slopes(index, wide(direction))
+        for subject, found, slope in zip(subjects, tangents, slopes, strict=True):
+            limit = self.tolerance.of(leaf.dtype, found.dtype, digits=_DIGITS_OF_DIFFERENCES)
+            allowed = limit.around(slope.value) + slope.error
+            _require(f"{subject} finite differences", wide(found), slope.value, allowed)
+
+    def _reverse(self, rule: str, rules: Rules, index: int) -> None:
+        leaf, dtypes = self.leaves[index], [self.outs[i].dtype for i in self.floats]
+        cts = [self._cotangent(self.outs[i]) for i in self.floats]
+
+        def vjp(function: Callable[[Leaves], Leaves]) -> tuple[Leaves, jax.Array]:
+            def run(xs: Leaves, cts: Leaves) -> tuple[Leaves, jax.Array]:
+                def split(x: jax.Array) -> tuple[Leaves, Leaves]:
+                    values = _varying(function, xs, index)(x)
+                    return [values[i] for i in self.floats], values
+
+                _, back, values = jax.vjp(split, xs[index], has_aux=True)
+                return values, back(cts)[0]
+
+            return jax.jit(run)(self.leaves, cts)
+
+        values, found = vjp(self._with(rules))
+        self._compare_outputs(
+            "differs from the value that the forward rule returns", self.outs, values
+        )
+        name, origin = self.call.leaf_names[index], Origin(self.call.name, rule)
+        subject = f"The cotangent of `{name}` from {origin} differs from"
+        if self.has_reference:
+            self._compare(f"{subject} the reference's", found, vjp(self._reference)[1], *dtypes)
+            return
+        limit = self.tolerance.of(leaf.dtype, *dtypes, digits=_DIGITS_OF_DIFFERENCES)
+        for where, direction, unit in self._probes(leaf):
+            pairs = list(zip(map(wide, cts), self._slopes(index, direction), strict=True))
+            terms = np.concatenate([(ct * slope.value).real.ravel() for ct, slope in pairs]) / unit
+            errors = np.concatenate([(abs(ct) * slope.error).ravel() for ct, slope in pairs]) / unit
+            product = (wide(found) * direction)[direction != 0].real.sum() / unit
+            # The signs are random, so both the terms and their errors add in quadrature.
+            allowed = limit.around(np.array(np.linalg.norm(terms))) + 2 * np.linalg.norm(errors)
+            _require(f"{subject} finite differences {where}", product, terms.sum(), allowed)
+
+    def _linear(self, argnum: int) -> None:
+        pairs = zip(self.leaves, self.call.owners, strict=True)
+        scaled = [x * -2 if owner == argnum and is_inexact(x) else x for x, owner in pairs]
+        expected = [out * -2 if is_inexact(out) else out for out in self.outs]
+        name = self.call.dynamic[argnum].name
+        claim = f"is not linear in `{name}`, as deftranspose says. It does not scale with it"
+        self._compare_outputs(claim, self._op(scaled), expected)
+
+    def _probes(self, leaf: jax.Array) -> Iterator[tuple[str, np.ndarray, float]]:
+        """Single elements, which say where a fault is, then directions that move all of them."""
+        scales = differences.scales(wide(leaf))
+        picks = [0, leaf.size - 1, *self.random.integers(leaf.size, size=4)]
+        for flat in range(leaf.size) if leaf.size <= 8 else picks:
+            index = np.unravel_index(flat, leaf.shape)
+            direction = np.zeros(leaf.shape)
+            direction[index] = scales[index]
+            yield f"at index {list(map(int, index))}", direction, float(scales[index])
+        for _ in range(2):
+            yield "along a random direction", self._direction(leaf), 1.0
+
+    def _slopes(self, index: int, direction: np.ndarray) -> list[differences.Slope]:
+        leaf = self.leaves[index]
+        start, function = wide(leaf), _varying(self._op, self.leaves, index)
+
+        def moved(step: float) -> list[np.ndarray]:
+            outs = function(_like(start + step * direction, leaf))
+            return [wide(outs[i]) for i in self.floats]
+
+        return differences.slopes(moved, epsilon(leaf.dtype, *(out.dtype for out in self.outs)))
+
+    def _direction(self, leaf: jax.Array) -> np.ndarray:
+        return self._signs(leaf) * differences.scales(wide(leaf))
+
+    def _cotangent(self, out: jax.Array) -> jax.Array:
+        return _like(self._signs(out) * self.random.uniform(0.5, 1.5, out.shape), out)
+
+    def _signs(self, like: jax.Array) -> np.ndarray:
+        real, imaginary = self.random.choice([-1.0, 1.0], (2, *like.shape))
+        return real + 1j * imaginary if jnp.iscomplexobj(like) else real
+
+    def _op(self, leaves: Leaves) -> Leaves:
+        return jax.tree.leaves(self.jitted(leaves))
+
+    def _with(self, rules: Rules) -> Callable[[Leaves], Leaves]:
+        definition = dataclasses.replace(self.definition, rules=rules)
+        return lambda leaves: jax.tree.leaves(definition.apply(self.call, leaves))
+
+    def _reference(self, leaves: Leaves) -> Leaves:
+        with _options.options(use_reference=True):
+            result = self.definition.apply(self.call, leaves)
+        try:
+            return self.outputs.values(result, Origin(self.call.name, "reference"))
+        except ArgumentError as error:
+            raise AssertionError(str(error)) from None
+
+    def _compare_outputs(self, claim: str, found: Leaves, expected: Leaves) -> None:
+        for name, a, b in zip(self.outputs.names, found, expected, strict=True):
+            self._compare(f"The `{name}` of op `{self.call.name}` {claim}", a, b)
+
+    def _compare(self, subject: str, found: Any, expected: Any, *dtypes: Any) -> None:
+        limit, want = self.tolerance.of(found.dtype, *dtypes), wide(expected)
+        _require(subject, wide(found), want, limit.around(want * 1.0))
+
+
+def _require(subject: str, found: Any, expected: Any, allowed: Any) -> None:
+    if where := difference(np.asarray(found), np.asarray(expected), allowed):
+        raise AssertionError(f"{subject}: {where}.")
+
+
+def _varying(function: Callable[[Leaves], Leaves], leaves: Leaves, index: int) -> Any:
+    return lambda leaf: function([*leaves[:index], leaf, *leaves[index + 1 :]])
+
+
+def _stack(first: Leaves, second: Leaves) -> Leaves:
+    return [jnp.stack(pair) for pair in zip(first, second, strict=True)]
+
+
+def _like(values: np.ndarray, array: jax.Array) -> jax.Array:
+    """The values with the dtype and the place of `array`."""
+    with np.errstate(over="ignore"):
+        values = np.asarray(values).astype(array.dtype)
+    return jax.device_put(values, array.sharding if array.committed else None)

@@ -1,0 +1,306 @@
+"""Builds one call of an op from its function, its rules and its reference."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero, zero_from_primal
+from jax.extend import core
+
+from jaxkern._errors import ArgumentError, Error
+from jaxkern._op import form as forms
+from jaxkern._op.call import Call
+from jaxkern._op.either import either
+from jaxkern._op.form import Form, Leaves, SlotFunction, instantiate, present, scatter
+from jaxkern._op.layout import Layout, describe, pair
+from jaxkern._op.staged import Staged
+from jaxkern._origin import Origin
+
+Function = Callable[..., Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Rules:
+    """All that the user has said about an op's derivatives."""
+
+    reference: Function | None = None
+    fwd: Function | None = None
+    bwd: Function | None = None
+    vjp_zeros: bool = False
+    jvp: Function | None = None
+    jvp_zeros: bool = False
+    transposes: Mapping[int, Function] = dataclasses.field(default_factory=dict)
+
+    def __bool__(self) -> bool:
+        return any((self.reference, self.fwd, self.jvp, self.transposes))
+
+
+class Operation:
+    """An op for one set of argument types. Its function is traced once, and its rules on demand.
+
+    Methods take flat operands: the leaves of the arguments, then the traced values that the
+    function closes over.
+    """
+
+    def __init__(self, function: Function, rules: Rules, call: Call, leaves: Leaves) -> None:
+        self.rules, self.call = rules, call
+        self.inputs = Layout(call.tree, [jax.typeof(x) for x in leaves], call.leaf_names)
+        self.body = Staged(
+            lambda xs: call.body(function, call.unflatten(xs)), leaves, call.leaf_names, call.name
+        )
+        self.outputs = Layout.of(self.body.tree, self.body.avals, "output")
+
+    def __call__(self, operands: Leaves) -> Leaves:
+        if not (self.rules.fwd or self.rules.jvp):
+            return self._value(operands)
+        wrapped = jax.custom_jvp(lambda *xs: self._value(list(xs)))
+        wrapped.defjvp(self._jvp, symbolic_zeros=True)
+        return wrapped(*operands)
+
+    # The value, which is all that an op with only transposes or a reference needs.
+
+    def _value(self, operands: Leaves) -> Leaves:
+        if not (self.rules.transposes or self.rules.reference):
+            return self.body(operands)
+        argnums = sorted(self.rules.transposes)
+        masks = [self._linear_leaves(argnum, len(operands)) for argnum in argnums]
+        form = Form(
+            self.call.name,
+            self._linear_functions(self.body, self._transpose_rule, argnums, masks),
+            self.rules.reference
+            and self._linear_functions(self._reference, self._transpose_reference, argnums, masks),
+            frozenset(self.body.effects),
+        )
+        slots = [[x if m else None for x, m in zip(operands, mask, strict=True)] for mask in masks]
+        fixed = [None if any(ms) else x for x, *ms in zip(operands, *masks, strict=True)]
+        return form(fixed, [[], *slots], 0, list(self.outputs.avals))
+
+    def _linear_leaves(self, argnum: int, count: int) -> list[bool]:
+        if argnum >= len(self.call.dynamic):
+            raise ArgumentError(
+                f"op `{self.call.name}` has a transpose for argnum={argnum}, but was called with "
+                f"{len(self.call.dynamic)} arguments that are not static."
+            )
+        pairs = zip(self.call.owners, self.inputs.avals, strict=True)
+        mask = [owner == argnum and forms.is_inexact(aval) for owner, aval in pairs]
+        return mask + [False] * (count - len(mask))
+
+    def _linear_functions(
+        self, value: Function, transpose: Function, argnums: list[int], masks: list[list[bool]]
+    ) -> list[SlotFunction]:
+        def gather(fixed: Leaves, slots: list[Leaves], skip: int | None = None) -> Leaves:
+            operands = list(fixed)
+            for argnum, mask, slot in zip(argnums, masks, slots[1:], strict=True):
+                avals = self._only(mask) if argnum != skip else [None] * len(mask)
+                for index, leaf in enumerate(instantiate(slot, avals)):
+                    operands[index] = operands[index] if leaf is None else leaf
+            return operands
+
+        def transposed(argnum: int, mask: list[bool]) -> SlotFunction:
+            return lambda fixed, slots: transpose(
+                argnum, gather(fixed, slots, argnum), self._only(mask), slots[0]
+            )
+
+        return [lambda fixed, slots: value(gather(fixed, slots)), *map(transposed, argnums, masks)]
+
+    def _transpose_rule(self, argnum: int, operands: Leaves, avals: Leaves, cts: Leaves) -> Leaves:
+        structs = [
+            x if aval is None else _struct(aval) for x, aval in zip(operands, avals, strict=True)
+        ]
+        cotangent = self.outputs.tree.unflatten(_zeros_filled(cts, self.outputs.avals, False))
+        rule = self.rules.transposes[argnum]
+        result = self.call.like_body(rule, "transpose rule", self._arguments(structs), cotangent)
+        mine = [owner == argnum for owner in self.call.owners]
+        layout = Layout.of(
+            self.call.tree.children()[argnum],
+            present(self._only(mine)),
+            self.call.dynamic[argnum].name,
+        )
+        found = layout.derivatives(result, "cotangent", self._origin("transpose rule"))
+        return _padded(scatter(found, mine), len(operands))
+
+    def _transpose_reference(self, _: int, operands: Leaves, avals: Leaves, cts: Leaves) -> Leaves:
+        return forms.pull(self._reference, instantiate(operands, avals), avals, cts)
+
+    def _reference(self, operands: Leaves) -> Leaves:
+        assert self.rules.reference
+        result = self.call.like_body(self.rules.reference, "reference", self._arguments(operands))
+        return self.outputs.values(result, self._origin("reference"))
+
+    # The derivative of an op with a JVP rule, a VJP rule or both.
+
+    def _jvp(self, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Leaves, Leaves]:
+        operands = list(primals)
+        given = [None if type(t) is SymbolicZero else t for t in tangents]
+        if self.rules.fwd or self.rules.transposes or self.rules.reference:
+            outs, pushed = self._paired(operands, given)
+        else:
+            outs, pushed = self._jvp_alone(operands, given)
+        return outs, _zeros_filled(pushed, self.outputs.avals, True)
+
+    def _jvp_alone(self, operands: Leaves, tangents: Leaves) -> tuple[Leaves, Leaves]:
+        """Runs the JVP rule in the open, where reverse mode can transpose it."""
+        count, mask = len(operands), [tangent is not None for tangent in tangents]
+        leaves = [*operands, *present(tangents)]
+        staged = Staged(lambda xs: self._jvp_rule(xs[:count], scatter(xs[count:], mask)), leaves)
+        outs, pushed = staged.tree.unflatten(staged([*leaves, *staged.take_tracers()]))
+        if any(staged.reads(len(outs))[count:]):
+            outs = list(map(either, self(operands), outs))
+        return outs, pushed
+
+    def _paired(self, operands: Leaves, tangents: Leaves) -> tuple[Leaves, Leaves]:
+        """Sends the tangents through a form, whose two slots are forward and reverse mode."""
+        rules, count = self.rules, len(operands)
+        avals = [None if t is None else jax.typeof(t) for t in tangents]
+        if rules.fwd:
+            outs, residuals, bwd = self._fwd(operands, avals)
+        else:
+            outs, residuals = self._value(operands), []
+
+        def forward(fixed: Leaves, slots: list[Leaves]) -> Leaves:
+            if rules.jvp:
+                return self._jvp_rule(fixed[:count], slots[1])[1]
+            if not derivable:
+                raise _no_forward_mode(self.call.name)
+            return self._inexact(forms.push(self._value, fixed[:count], slots[1]))
+
+        def backward(fixed: Leaves, slots: list[Leaves]) -> Leaves:
+            if rules.fwd:
+                return _padded(bwd(fixed[count:], slots[0]), count)
+            try:
+                return forms.transpose(lambda ts: tangent(fixed, ts), slots[1], avals, slots[0])
+            except Exception:  # JAX has no one class for a function that it cannot transpose
+                return forms.pull(self._value, fixed, avals, slots[0])
+
+        def tangent(fixed: Leaves, tangents: Leaves) -> Leaves:
+            return instantiate(self._jvp_rule(fixed, tangents)[1], out_avals)
+
+        portable: list[SlotFunction] = [
+            lambda fixed, slots: self._inexact(
+                forms.push(self._reference, fixed[:count], slots[1])
+            ),
+            lambda fixed, slots: forms.pull(self._reference, fixed[:count], avals, slots[0]),
+        ]
+        derivable = bool(rules.jvp or rules.transposes or rules.reference)
+        form = Form(
+            self.call.name, [forward, backward], rules.reference and portable, opaque=derivable
+        )
+        out_avals = forms.tangent_avals(self.outputs.avals)
+        kept = operands if derivable else [None] * count
+        return outs, form([*kept, *residuals], [[], tangents], 0, out_avals)
+
+    def _jvp_rule(self, operands: Leaves, tangents: Leaves) -> tuple[Leaves, Leaves]:
+        assert self.rules.jvp
+        symbolic, origin = self.rules.jvp_zeros, self._origin("JVP rule")
+        filled = _zeros_filled(tangents[: len(self.inputs.avals)], self.inputs.avals, symbolic)
+        directions = self.call.unflatten(filled, lambda leaf: _zero_tangent(leaf, symbolic))
+        result = self.call.rule(self.rules.jvp, "JVP rule", self._arguments(operands), directions)
+        value, tangent = pair(result, "value, tangent", origin)
+        outputs = self.outputs
+        return outputs.values(value, origin), outputs.derivatives(tangent, "tangent", origin)
+
+    def _fwd(self, operands: Leaves, avals: Leaves) -> tuple[Leaves, Leaves, Function]:
+        """The outputs, the residual arrays, and the backward rule as a function of those."""
+        rebuild: Function
+
+        def run(operands: Leaves) -> Leaves:
+            nonlocal rebuild
+            outs, residuals = self._fwd_rule(operands, [aval is not None for aval in avals])
+            leaves, tree = jax.tree.flatten(residuals)
+            mask = [isinstance(leaf, jax.Array) for leaf in leaves]
+            others = [None if m else leaf for leaf, m in zip(leaves, mask, strict=True)]
+            rebuild = lambda arrays: tree.unflatten(scatter(arrays, mask, others))  # noqa: E731
+            return outs + [leaf for leaf, m in zip(leaves, mask, strict=True) if m]
+
+        results = self._or_reference(run, operands) if self.rules.reference else run(operands)
+        count = len(self.outputs.avals)
+        return results[:count], results[count:], lambda res, cts: self._bwd_rule(rebuild(res), cts)
+
+    def _or_reference(self, fwd: Function, operands: Leaves) -> Leaves:
+        """Runs `fwd`. Where the reference stands in for the rules, no residual is needed."""
+        staged = Staged(fwd, operands)
+        form = Form(
+            self.call.name,
+            [lambda fixed, _: staged(fixed)],
+            [lambda fixed, _: _padded(self._reference(fixed), len(staged.avals))],
+            frozenset(staged.effects),
+        )
+        # A residual that is an operand is passed on as it is, so that it is not stored twice.
+        sources = staged.forwarded()
+        sources[: len(self.outputs.avals)] = [None] * len(self.outputs.avals)
+        avals = [
+            a if source is None else None for a, source in zip(staged.avals, sources, strict=True)
+        ]
+        results = form([*operands, *staged.take_tracers()], [[]], 0, avals)
+        return [x if i is None else operands[i] for x, i in zip(results, sources, strict=True)]
+
+    def _fwd_rule(self, operands: Leaves, perturbed: list[bool]) -> tuple[Leaves, Any]:
+        assert self.rules.fwd
+        if self.rules.vjp_zeros:
+            marked = list(map(CustomVJPPrimal, operands, perturbed))[: len(self.inputs.avals)]
+            values = self.call.unflatten(marked, lambda leaf: CustomVJPPrimal(leaf, False))
+        else:
+            values = self._arguments(operands)
+        origin = self._origin("forward rule")
+        result = self.call.like_body(self.rules.fwd, "forward rule", values)
+        value, residuals = pair(result, "value, residuals", origin)
+        return self.outputs.values(value, origin), residuals
+
+    def _bwd_rule(self, residuals: Any, cts: Leaves) -> Leaves:
+        assert self.rules.bwd
+        filled = _zeros_filled(cts, self.outputs.avals, self.rules.vjp_zeros)
+        cotangent = self.outputs.tree.unflatten(filled)
+        result = self.call.rule(self.rules.bwd, "backward rule", residuals, cotangent)
+        origin, dynamic = self._origin("backward rule"), self.call.dynamic
+        if not isinstance(result, tuple | list) or len(result) != len(dynamic):
+            raise ArgumentError(
+                f"{origin} must return a tuple with a cotangent for each argument that is not "
+                f"static ({', '.join(a.name for a in dynamic)}), but returned {describe(result)}.\n"
+                "  Use None for a zero, and write a tuple of one as (dx,)."
+            )
+        given = tuple(None if a.omitted else ct for a, ct in zip(dynamic, result, strict=True))
+        return self.inputs.derivatives(given, "cotangent", origin)
+
+    def _arguments(self, operands: Leaves) -> tuple[Any, ...]:
+        return self.call.unflatten(operands[: len(self.inputs.avals)])
+
+    def _only(self, mask: list[bool]) -> Leaves:
+        """The types of the operands that `mask` picks, and None for the others."""
+        return [self.inputs.avals[index] if m else None for index, m in enumerate(mask)]
+
+    def _inexact(self, tangents: Leaves) -> Leaves:
+        pairs = zip(tangents, self.outputs.avals, strict=True)
+        return [tangent if forms.is_inexact(aval) else None for tangent, aval in pairs]
+
+    def _origin(self, rule: str) -> Origin:
+        return Origin(self.call.name, rule)
+
+
+def _no_forward_mode(name: str) -> Error:
+    return Error(
+        f"op `{name}` has a rule for reverse mode only, but jax.jvp, jax.jacfwd and jax.hessian "
+        f"need forward mode.\n  Add {name}.defjvp(rule), or give the op a `reference`."
+    )
+
+
+def _padded(leaves: Leaves, count: int) -> Leaves:
+    return leaves + [None] * (count - len(leaves))
+
+
+def _zeros_filled(leaves: Leaves, primal_avals: Sequence[Any], symbolic: bool) -> Leaves:
+    avals = [aval.to_tangent_aval() for aval in primal_avals]
+    if not symbolic:
+        return instantiate(leaves, avals)
+    return [SymbolicZero(a) if x is None else x for x, a in zip(leaves, avals, strict=True)]
+
+
+def _zero_tangent(leaf: Any, symbolic: bool) -> Any:
+    return zero_from_primal(leaf, symbolic) if core.valid_jaxtype(leaf) else None
+
+
+def _struct(aval: Any) -> jax.ShapeDtypeStruct:
+    sharding = None if aval.sharding.mesh.empty else aval.sharding
+    return jax.ShapeDtypeStruct(aval.shape, aval.dtype, sharding=sharding)

@@ -1,0 +1,206 @@
+"""`jk.op` and the `Op` that it makes."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import inspect
+import types
+from collections.abc import Callable, Iterable
+from typing import Any, overload
+
+import jax
+from jax.extend import core
+
+from jaxkern._errors import ArgumentError, Error
+from jaxkern._op.definition import Definition
+from jaxkern._op.derivatives import Function, Rules
+
+
+class Op:
+    """A function of launches that behaves as a jitted function and takes derivative rules."""
+
+    __module__ = "jaxkern"
+
+    def __init__(self, definition: Definition) -> None:
+        functools.update_wrapper(self, definition.function, updated=())
+        self.__name__ = definition.name
+        self._define(definition)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return self._jitted(*args, **kwargs)
+        except (TypeError, ValueError) as error:
+            if not isinstance(error, Error):
+                _explain(self._definition, args, kwargs)
+            raise
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __repr__(self) -> str:
+        return f"<jaxkern op {self.__name__}{self._definition.signature}>"
+
+    def __reduce__(self) -> str:
+        return getattr(self, "__qualname__", self.__name__)
+
+    def defvjp(self, fwd: Function, bwd: Function, symbolic_zeros: bool = False) -> None:
+        """Sets the rule for reverse mode, as `jax.custom_vjp.defvjp` does.
+
+        `fwd(*args, **static)` returns the value and the residuals. `bwd(residuals, cotangent,
+        **static)` returns a tuple with a cotangent, or None, for each argument in `args`.
+        """
+        self._require_callables("defvjp", fwd, bwd)
+        self._add(fwd=fwd, bwd=bwd, vjp_zeros=symbolic_zeros)
+
+    def defjvp(self, rule: Function, symbolic_zeros: bool = False) -> Function:
+        """Sets the rule for forward mode, as `jax.custom_jvp.defjvp` does, and returns it.
+
+        `rule(primals, tangents, **static)` returns the value and its tangent.
+        """
+        self._require_callables("defjvp", rule)
+        self._add(jvp=rule, jvp_zeros=symbolic_zeros)
+        return rule
+
+    def deftranspose(self, rule: Function, argnum: int = 0) -> Function:
+        """Declares the op linear in one argument, whatever the others are, and returns `rule`.
+
+        `rule(cotangent, *args, **static)` sees `args[argnum]` as a `ShapeDtypeStruct`, and
+        returns its cotangent. Static arguments are not counted.
+        """
+        self._require_callables("deftranspose", rule)
+        definition = self._definition
+        parameters = definition.signature.parameters.values()
+        dynamic = [p for p in parameters if p.name not in definition.static_argnames]
+        bounded = not any(p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD) for p in dynamic)
+        if not isinstance(argnum, int) or argnum < 0 or (bounded and argnum >= len(dynamic)):
+            raise ArgumentError(
+                f"{self.__name__}.deftranspose got argnum={argnum!r}. It must be an index into "
+                f"the arguments that are not static: {', '.join(p.name for p in dynamic)}."
+            )
+        self._add(transposes={**definition.rules.transposes, argnum: rule})
+        return rule
+
+    def check(
+        self, /, *args: Any, rtol: float | None = None, atol: float | None = None, **static: Any
+    ) -> None:
+        """Raises `AssertionError` unless values, `vmap` and the rules are right on `args`.
+
+        They are compared with the reference if there is one, else with finite differences.
+        """
+        from jaxkern._op.check import check
+        from jaxkern._op.compare import Tolerance
+
+        check(self._definition, args, static, Tolerance(rtol, atol))
+
+    def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+        """As for a jitted function."""
+        return self._jitted.lower(*args, **kwargs)
+
+    def trace(self, /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
+        """As for a jitted function."""
+        return self._jitted.trace(*args, **kwargs)
+
+    def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
+        """As for a jitted function."""
+        return self._jitted.eval_shape(*args, **kwargs)
+
+    def clear_cache(self) -> None:
+        """Discards the op's cached traces."""
+        self._define(self._definition)
+
+    def _add(self, **rules: Any) -> None:
+        old = self._definition
+        self._define(dataclasses.replace(old, rules=dataclasses.replace(old.rules, **rules)))
+
+    def _define(self, definition: Definition) -> None:
+        @functools.wraps(definition.function, updated=())
+        def traced(*args: Any, **kwargs: Any) -> Any:
+            return definition.trace(args, kwargs)
+
+        traced.__name__ = definition.name
+        self._definition = definition
+        self._jitted = jax.jit(traced, static_argnames=definition.static_argnames)
+
+    def _require_callables(self, method: str, *rules: Any) -> None:
+        for rule in rules:
+            if not callable(rule):
+                raise ArgumentError(f"{self.__name__}.{method} takes functions, but got {rule!r}.")
+
+
+@overload
+def op(function: Function, /, **options: Any) -> Op: ...
+@overload
+def op(**options: Any) -> Callable[[Function], Op]: ...
+def op(  # type: ignore[misc]
+    function: Function | None = None,
+    /,
+    *,
+    static_argnames: str | Iterable[str] = (),
+    batch_argnames: str | Iterable[str] = (),
+    reference: Function | None = None,
+) -> Op | Callable[[Function], Op]:
+    """Makes a function of one or more launches a JAX operation.
+
+    Args:
+        static_argnames: Arguments that are not traced, as in `jax.jit`. Rules and the reference
+            get them as keywords.
+        batch_argnames: Arguments along whose axis 0, and that of all outputs, rows are
+            independent. On an explicit mesh each device then computes its own rows.
+        reference: The same function in plain JAX. It supplies the derivatives that have no rule,
+            and replaces the op on other platforms and under `jk.options(use_reference=True)`.
+    """
+    if function is None:
+        return functools.partial(
+            op, static_argnames=static_argnames, batch_argnames=batch_argnames, reference=reference
+        )
+    if not callable(function):
+        raise ArgumentError(f"jk.op takes a function and keyword options, but got {function!r}.")
+    name = getattr(getattr(function, "func", function), "__name__", type(function).__name__)
+    if reference is not None and not callable(reference):
+        raise ArgumentError(f"The reference of op `{name}` must be a function, got {reference!r}.")
+    signature = inspect.signature(function)
+    static = _names("static_argnames", static_argnames, name, signature)
+    batch = _names("batch_argnames", batch_argnames, name, signature)
+    if both := sorted(set(static) & set(batch)):
+        raise ArgumentError(
+            f"op `{name}` has `{both[0]}` in both static_argnames and batch_argnames. Keep one."
+        )
+    return Op(Definition(function, name, signature, static, batch, Rules(reference)))
+
+
+def _names(option: str, given: Any, op: str, signature: inspect.Signature) -> tuple[str, ...]:
+    names = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
+    parameters = signature.parameters
+    takes_any = any(p.kind is p.VAR_KEYWORD for p in parameters.values())
+    for name in names:
+        if not isinstance(name, str) or not (name in parameters or takes_any):
+            raise ArgumentError(
+                f"{option} of op `{op}` has {name!r}, which is not the name of a parameter: "
+                f"{', '.join(parameters)}."
+            )
+    return names
+
+
+def _explain(definition: Definition, args: Any, kwargs: Any) -> None:
+    """Raises a better error than `jax.jit` did, if the fault is in the arguments."""
+    for argument in definition.bind(args, kwargs):
+        where = f"op `{definition.name}`: argument `{argument.name}`"
+        if argument.omitted:
+            continue
+        if argument.static:
+            try:
+                hash(argument.value)
+            except TypeError:
+                raise ArgumentError(
+                    f"{where} is static, but got a {type(argument.value).__name__}, which is not "
+                    "hashable.\n  Pass a number, a string or a tuple, or take it out of "
+                    "static_argnames."
+                ) from None
+            continue
+        for leaf in jax.tree.leaves(argument.value):
+            if not core.valid_jaxtype(leaf):
+                raise ArgumentError(
+                    f"{where} holds {leaf!r}, which is not an array or a number.\n"
+                    f"  Name it in jk.op(static_argnames=...)."
+                ) from None
