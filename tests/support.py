@@ -5,7 +5,11 @@ import subprocess
 import sys
 import textwrap
 
+import jax
+import jaxkern._native
 import numpy as np
+
+import jaxkern as jk
 
 
 def run_python(code, *args, env=None, check=True):
@@ -23,3 +27,16 @@ def run_python(code, *args, env=None, check=True):
 
 def normal(*shape, dtype=np.float32, seed=0):
     return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+def cuda_hlo(function, *args, arch="sm_90a"):
+    """The StableHLO of `function` for a GPU, which needs none."""
+    with jk.options(arch=arch):
+        return jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def gpu_launches(function, *args):
+    """How many kernels the handler launches for one call, and the call's result."""
+    before = jaxkern._native.launch_count()
+    result = jax.block_until_ready(function(*args))
+    return jaxkern._native.launch_count() - before, result

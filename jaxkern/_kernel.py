@@ -1,0 +1,213 @@
+"""`Kernel` and `DeviceFunction`: the functions of a module."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxkern._compile.base import Compiled, DType, Function
+from jaxkern._errors import ArgumentError, CompileError
+from jaxkern._launch import attributes, geometry, limits
+from jaxkern._launch.arrays import describe
+from jaxkern._launch.attributes import Attributes, Settings
+from jaxkern._launch.call import Dispatcher, call
+from jaxkern._launch.device import device, real_arch
+from jaxkern._launch.driver import LoadedKernel
+from jaxkern._launch.resources import resources
+from jaxkern._types import Parameter
+
+Sizes = int | Sequence[int]
+
+
+def ctype(dtype: Any) -> str:
+    """The C++ spelling of a dtype, such as "__nv_bfloat16"."""
+    from jaxkern._compile.dtypes import spell
+
+    return spell(_dtype_name(dtype))
+
+
+def _dtype_name(dtype: Any) -> str:
+    builtin = {bool: "bool", int: "int32", float: "float32", complex: "complex64"}
+    try:
+        if dtype is not None:
+            return builtin.get(dtype) or jnp.dtype(dtype).name
+    except TypeError:
+        pass
+    raise ArgumentError(f"Expected a dtype such as jnp.float32, but got {describe(dtype)}.")
+
+
+def _instantiated(function: Function, arguments: Any) -> Function:
+    values = arguments if isinstance(arguments, tuple) else (arguments,)
+    return function.instantiate([_template_argument(function.name, value) for value in values])
+
+
+def _template_argument(name: str, value: Any) -> DType | str:
+    if isinstance(value, str):
+        return value
+    if isinstance(value, bool | np.bool_):
+        return "true" if value else "false"
+    if isinstance(value, int | np.integer):
+        return f"{int(value)}{'ull' if value >= 2**63 else ''}"
+    if isinstance(value, type | np.dtype):
+        return DType(_dtype_name(value))
+    raise ArgumentError(
+        f"{name}: a template argument is a dtype, an int, a bool or C++ text, but got "
+        f"{describe(value)}.\n  It must be known when tracing. For an array's type, pass x.dtype."
+    )
+
+
+class Kernel:
+    """A `__global__` function. `kernel[T, 128](grid, block)(args...)` launches it. Immutable."""
+
+    __module__ = "jaxkern"
+
+    def __init__(self, function: Function, dispatch: Dispatcher, settings: Settings = ()) -> None:
+        self._function = function
+        self._dispatch = dispatch
+        self._settings = settings
+
+    def __repr__(self) -> str:
+        return f"<jaxkern.Kernel {self._function.name}>"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Kernel) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+    def _identity(self) -> tuple[Function, Settings]:
+        return self._function, self._settings
+
+    __iter__ = None  # Subscripts are template arguments, not items.
+
+    def __getitem__(self, arguments: Any) -> Kernel:
+        """The kernel with leading template arguments: dtypes, ints, bools or C++ text."""
+        return Kernel(_instantiated(self._function, arguments), self._dispatch, self._settings)
+
+    def __call__(
+        self,
+        grid: Sizes | None = None,
+        block: Sizes | None = None,
+        shared: int = 0,
+        *,
+        threads: Sizes | None = None,
+        cluster: Sizes | None = None,
+        cooperative: bool = False,
+        symbols: Mapping[str, Any] | None = None,
+    ) -> Callable[..., Any]:
+        """The function that takes the kernel's arguments, and returns its outputs.
+
+        Sizes are an int or up to three, in x, y, z order. `threads` in place of `grid` rounds up
+        to whole blocks, of 256 threads by default. `shared` is dynamic shared memory in bytes.
+        `symbols` maps `__constant__` or `__device__` variables to their values for this launch.
+        """
+        name = self._function.name
+        shape = geometry.geometry(name, grid, block, shared, threads, cluster, cooperative)
+        if symbols is not None and not (
+            isinstance(symbols, Mapping) and all(isinstance(key, str) for key in symbols)
+        ):
+            raise ArgumentError(
+                f"{name}: symbols maps names of variables to arrays, but got {describe(symbols)}."
+            )
+        values = dict(symbols or {})
+
+        def launch(*args: Any, **kwargs: Any) -> Any:
+            return call(self._dispatch, self._function, shape, self._settings, values, args, kwargs)
+
+        return launch
+
+    @property
+    def signature(self) -> tuple[Parameter, ...]:
+        """The parameters as the compiler sees them, each with `.name` and `.type`."""
+        return self._compiled().signature
+
+    @property
+    def symbol(self) -> str:
+        """The kernel's name in its image."""
+        return self._compiled().symbol
+
+    @property
+    def log(self) -> str:
+        """The compiler's warnings, and what was dropped from the source."""
+        return self._compiled().log
+
+    @property
+    def ptx(self) -> str:
+        """The PTX for the target."""
+        if (ptx := self._compiled().ptx) is None:
+            raise CompileError(f"{self._function.name} has only machine code, and no PTX.")
+        return ptx
+
+    @property
+    def cubin(self) -> bytes:
+        """The machine code for the target; for sm_80 where there is no GPU and no `arch`."""
+        if (cubin := self._machine_code().cubin) is None:
+            raise CompileError(f"{self._function.name} is a function pointer, and has no image.")
+        return cubin
+
+    @property
+    def ptr(self) -> int:
+        """The `CUfunction` on the default device, valid while this kernel or its module lives."""
+        return int(self._loaded().function())
+
+    @property
+    def attributes(self) -> Attributes:
+        """Every `CUfunction_attribute`, as the driver reports it."""
+        return attributes.read(self._loaded())
+
+    def with_attributes(self, **values: int) -> Kernel:
+        """A new kernel with settable function attributes set."""
+        return Kernel(self._function, self._dispatch, attributes.updated(self._settings, values))
+
+    def occupancy(self, block: Sizes, shared: int = 0) -> int:
+        """The blocks of that size that a multiprocessor of the default device holds at once."""
+        compiled = self._machine_code()
+        threads = math.prod(geometry.dim3(compiled.name, "block", block, least=1))
+        shared = geometry.size(compiled.name, "shared", shared)
+        static = resources(compiled).static_shared
+        settings = limits.with_shared(compiled.name, shared, static, self._settings, device())
+        return LoadedKernel(compiled, settings).occupancy(threads, shared)
+
+    def _compiled(self) -> Compiled:
+        return self._function.compile(device().arch)
+
+    def _machine_code(self) -> Compiled:
+        return self._function.compile(real_arch(device().arch))
+
+    def _loaded(self) -> LoadedKernel:
+        return self._dispatch.loaded(self._machine_code(), self._settings)
+
+
+class DeviceFunction:
+    """A `__device__` function, for `jk.elementwise` and the callbacks of `jk.fft`."""
+
+    __module__ = "jaxkern"
+
+    def __init__(self, function: Function) -> None:
+        self._function = function
+
+    def __repr__(self) -> str:
+        return f"<jaxkern.DeviceFunction {self._function.name}>"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, DeviceFunction) and self._function == other._function
+
+    def __hash__(self) -> int:
+        return hash(self._function)
+
+    __iter__ = None
+
+    def __getitem__(self, arguments: Any) -> DeviceFunction:
+        """The function with leading template arguments."""
+        return DeviceFunction(_instantiated(self._function, arguments))
+
+    def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        name = self._function.name
+        raise ArgumentError(
+            f"{name} is a __device__ function, which cannot be launched.\n"
+            f"  Declare it __global__, or apply it to arrays with jk.elementwise(module.{name})."
+        )

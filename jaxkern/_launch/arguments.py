@@ -1,0 +1,126 @@
+"""The markers that say what a pointer argument is for: `out`, `inout`, `scratch` and `const`."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxkern._errors import ArgumentError
+from jaxkern._launch.arrays import describe, is_array, static_shape
+
+
+@dataclass(frozen=True, eq=False)
+class Out:
+    """An array that the kernel writes. A `dtype` of None stands for the pointer's."""
+
+    shape: tuple[int, ...]
+    dtype: Any
+    fill: Any
+    returned: bool
+
+
+@dataclass(frozen=True, eq=False)
+class InOut:
+    """An output that starts as `array`."""
+
+    array: Any
+
+
+@dataclass(frozen=True, eq=False)
+class Const:
+    """An input that the kernel promises not to write."""
+
+    array: Any
+
+
+@dataclass(frozen=True, eq=False)
+class TensorMap:
+    """A TMA descriptor over an input or an output."""
+
+    buffer: Any
+    box: tuple[int, ...]
+    swizzle: int | None
+
+
+def out(like: Any, dtype: Any = None, *, fill: Any = None) -> Out:
+    """An output shaped as `like`: an array, a `ShapeDtypeStruct` or a shape.
+
+    The dtype is `dtype`, else that of `like`, else the type that the parameter points to.
+    The output is uninitialised unless `fill` is given.
+    """
+    return Out(*_shape_and_dtype("jk.out", like, dtype), fill, returned=True)
+
+
+def scratch(like: Any, dtype: Any = None, *, fill: Any = None) -> Out:
+    """As `out`, but the array is not returned."""
+    return Out(*_shape_and_dtype("jk.scratch", like, dtype), fill, returned=False)
+
+
+def inout(x: Any) -> InOut:
+    """An output that starts as `x`. `x` keeps its value, and is not copied if dead or donated."""
+    return InOut(_array("jk.inout", x))
+
+
+def const(x: Any) -> Const:
+    """An input for a pointer that lacks `const`: a promise that the kernel only reads it."""
+    return Const(_array("jk.const", x))
+
+
+def tensor_map(buffer: Any, box: int | Sequence[int], *, swizzle: int | None = None) -> TensorMap:
+    """A `CUtensorMap` over an input array, or over an `out`, `inout` or `scratch`.
+
+    `box` is the shape of one copy, in the array's axis order. `swizzle` is 32, 64 or 128 bytes.
+    """
+    if not isinstance(buffer, Out | InOut | Const):
+        _array("jk.tensor_map", buffer)
+    if swizzle not in (None, 32, 64, 128):
+        raise ArgumentError(f"swizzle must be None, 32, 64 or 128 (bytes), got {swizzle!r}.")
+    return TensorMap(buffer, _sizes("The box of jk.tensor_map", box), swizzle)
+
+
+def _array(caller: str, x: Any) -> Any:
+    if isinstance(x, jax.Ref):
+        raise ArgumentError(
+            f"{caller} cannot take a jax.Ref itself.\n"
+            "  Write ref[...] = kernel(...)(jk.inout(ref[...])), which runs in place."
+        )
+    if not is_array(x):
+        raise ArgumentError(f"{caller} takes a JAX or NumPy array, but got {describe(x)}.")
+    return x
+
+
+def _shape_and_dtype(caller: str, like: Any, dtype: Any) -> tuple[tuple[int, ...], Any]:
+    if hasattr(like, "shape") and hasattr(like, "dtype") and not isinstance(like, np.integer):
+        shape, default = static_shape(like.shape), like.dtype
+    else:
+        shape, default = _sizes(f"The shape of {caller}", like), None
+    if dtype is None:
+        return shape, default
+    if dtype in (bool, int, float, complex):
+        return shape, jax.dtypes.canonicalize_dtype(dtype)
+    try:
+        is_key = jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+        return shape, dtype if is_key else np.dtype(dtype)
+    except TypeError:
+        raise ArgumentError(
+            f"The second argument of {caller} is a dtype, but got {describe(dtype)}.\n"
+            f"  A shape is one tuple, and a fill is a keyword: {caller}((m, n), fill=0)."
+        ) from None
+
+
+def _sizes(what: str, value: Any) -> tuple[int, ...]:
+    items = static_shape(value if isinstance(value, tuple | list) else (value,))
+    try:
+        sizes = tuple(map(operator.index, items))
+    except TypeError:
+        raise ArgumentError(
+            f"{what} must be ints that are known when tracing, but got {value!r}."
+        ) from None
+    if any(size < 0 for size in sizes):
+        raise ArgumentError(f"{what} cannot be negative, but got {value!r}.")
+    return sizes

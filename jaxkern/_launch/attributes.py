@@ -1,0 +1,82 @@
+"""A kernel's function attributes: reading all of them, and checking those that can be set."""
+
+from __future__ import annotations
+
+import dataclasses
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+from jaxkern._errors import ArgumentError, LaunchError
+from jaxkern._launch.driver import LoadedKernel
+
+Settings = tuple[tuple[int, int], ...]
+"""Pairs of a `CUfunction_attribute` and its value, in order."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Attributes:
+    """Every `CUfunction_attribute`, in the driver's order, by CuPy's name where it has one."""
+
+    max_threads_per_block: int
+    shared_size_bytes: int
+    const_size_bytes: int
+    local_size_bytes: int
+    num_regs: int
+    ptx_version: int
+    binary_version: int
+    cache_mode_ca: int
+    max_dynamic_shared_size_bytes: int
+    preferred_shared_memory_carveout: int
+    cluster_size_must_be_set: int
+    required_cluster_width: int
+    required_cluster_height: int
+    required_cluster_depth: int
+    non_portable_cluster_size_allowed: int
+    cluster_scheduling_policy_preference: int
+
+
+NUMBERS = {field.name: number for number, field in enumerate(dataclasses.fields(Attributes))}
+
+_RANGES = {
+    "max_dynamic_shared_size_bytes": (0, 2**31 - 1),
+    "preferred_shared_memory_carveout": (-1, 100),
+    "required_cluster_width": (1, 16),
+    "required_cluster_height": (1, 16),
+    "required_cluster_depth": (1, 16),
+    "non_portable_cluster_size_allowed": (0, 1),
+    "cluster_scheduling_policy_preference": (0, 2),
+}
+CLUSTER_SIZES = ("required_cluster_width", "required_cluster_height", "required_cluster_depth")
+
+
+def read(kernel: LoadedKernel) -> Attributes:
+    return Attributes(*map(kernel.attribute, NUMBERS.values()))
+
+
+def get(settings: Settings, name: str) -> int | None:
+    return dict(settings).get(NUMBERS[name])
+
+
+def updated(settings: Settings, values: Mapping[str, Any]) -> Settings:
+    """The settings with more values, each checked against its range."""
+    merged = dict(settings) | {
+        NUMBERS.get(name, -1): _checked(name, values[name]) for name in values
+    }
+    if any(name in values for name in CLUSTER_SIZES):  # The driver wants all three or none.
+        merged = {NUMBERS[name]: 1 for name in CLUSTER_SIZES} | merged
+    return tuple(sorted(merged.items()))
+
+
+def _checked(name: str, value: Any) -> int:
+    if name not in _RANGES:
+        problem = "is read-only" if name in NUMBERS else "is no function attribute"
+        raise ArgumentError(f"`{name}` {problem}. These can be set: {', '.join(_RANGES)}.")
+    try:
+        number = int(operator.index(value))
+    except TypeError:
+        raise ArgumentError(f"`{name}` takes an int, but got {value!r}.") from None
+    low, high = _RANGES[name]
+    if not low <= number <= high:
+        raise LaunchError(f"`{name}` must be {low} to {high}, but got {number}.")
+    return number

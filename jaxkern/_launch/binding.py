@@ -1,0 +1,90 @@
+"""What a call's arguments become: bytes for the parameters, and buffers whose addresses go in."""
+
+from __future__ import annotations
+
+import enum
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Role(enum.Enum):
+    INPUT = "input"
+    OUTPUT = "output"
+    SCRATCH = "scratch"
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """One example's array. It is an operand if `initialised`, and a result unless an input."""
+
+    name: str
+    role: Role
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    initialised: bool
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
+class Slot(NamedTuple):
+    """A place in a parameter that receives a buffer's address."""
+
+    buffer: int
+    parameter: int
+    offset: int
+
+
+class Scalar(NamedTuple):
+    """A by-value parameter that the device reads from a buffer and converts to `dtype`."""
+
+    buffer: int
+    parameter: int
+    dtype: str
+
+
+class Symbol(NamedTuple):
+    """A module variable that receives a copy of a buffer."""
+
+    buffer: int
+    symbol: str
+
+
+class Descriptor(NamedTuple):
+    """A place that receives a TMA descriptor. Sizes are innermost first; enums are the driver's."""
+
+    slot: Slot
+    data_type: int
+    swizzle: int
+    dims: tuple[int, ...]
+    box: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Binding:
+    """All that is static about the arguments of a call."""
+
+    parameters: tuple[bytes, ...]
+    buffers: tuple[Buffer, ...]
+    slots: tuple[Slot, ...]
+    scalars: tuple[Scalar, ...]
+    symbols: tuple[Symbol, ...]
+    descriptors: tuple[Descriptor, ...]
+
+    @property
+    def operands(self) -> list[int]:
+        """The buffer of each operand."""
+        return [i for i, buffer in enumerate(self.buffers) if buffer.initialised]
+
+    @property
+    def results(self) -> list[int]:
+        """The buffer of each result."""
+        return [i for i, buffer in enumerate(self.buffers) if buffer.role is not Role.INPUT]
+
+    @property
+    def returns_nothing(self) -> bool:
+        return all(buffer.role is not Role.OUTPUT for buffer in self.buffers)

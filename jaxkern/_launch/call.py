@@ -1,0 +1,100 @@
+"""Turns a call of a kernel into the primitive, after checking all that can be checked."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxkern import _origin
+from jaxkern._compile.base import Function
+from jaxkern._errors import LaunchError
+from jaxkern._launch import limits, sharding
+from jaxkern._launch.arguments import TensorMap
+from jaxkern._launch.attributes import Settings
+from jaxkern._launch.bind import Binder
+from jaxkern._launch.binding import Binding, Role
+from jaxkern._launch.device import Device, device
+from jaxkern._launch.driver import LoadedKernel
+from jaxkern._launch.fields import hint
+from jaxkern._launch.geometry import Geometry
+from jaxkern._launch.launch import Launch
+from jaxkern._launch.primitive import launch_p
+
+
+class Dispatcher:
+    """Runs and inspects a module's kernels. What it compiles and loads dies with it."""
+
+    def __init__(self) -> None:
+        def launch(static: Launch, *operands: jax.Array) -> list[jax.Array]:
+            return _apply(static, operands)
+
+        self.run = jax.jit(launch, static_argnums=0, inline=True)
+        self.loaded = functools.cache(LoadedKernel)
+
+
+def call(
+    dispatch: Dispatcher,
+    function: Function,
+    shape: Geometry,
+    settings: Settings,
+    symbols: Mapping[str, Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+) -> Any:
+    """Launches `function`, and returns its outputs: one array, a tuple or None."""
+    target = device()
+    if target.is_interpreter:  # Said first, since such a kernel seldom compiles for the CPU.
+        uses_tma = any(isinstance(value, TensorMap) for value in (*args, *kwargs.values()))
+        limits.check_interpretable(function.name, shape, uses_tma)
+    hints = {name: hint(value) for name, value in kwargs.items()}
+    function = function.deduce([hint(value) for value in args], hints)
+    compiled = function.compile(target.arch, tuple(sorted(symbols)))
+    binder = Binder(repr(compiled), device_scalars=compiled.ptx is not None)
+    binder.add_arguments(compiled.signature, args, kwargs)
+    for variable in compiled.variables:
+        binder.add_symbol(variable, symbols[variable.name])
+    binding = binder.binding()
+    shape, settings = limits.checked(compiled, shape, settings, target)
+    _check_written(compiled.name, shape, binding, target)
+    launch = Launch(function, compiled, target, shape, settings, binding, _origin.current())
+    return binder.outputs(dispatch.run(launch, *sharding.make_varying(binder.operands)))
+
+
+def _check_written(name: str, shape: Geometry, binding: Binding, target: Device) -> None:
+    if binding.descriptors and target.capability < 90:
+        if target.is_interpreter:
+            limits.needs_gpu(name, "a tensor map")
+        raise LaunchError(f"{name}: tensor maps need sm_90 or later, not {target.arch}.")
+    if math.prod(shape.grid):
+        return
+    for buffer in binding.buffers:
+        if buffer.role is Role.OUTPUT and buffer.nbytes and not buffer.initialised:
+            raise LaunchError(
+                f"{name}: the grid {shape.grid} is empty, so nothing would write `{buffer.name}`, "
+                f"{buffer.dtype}{list(buffer.shape)}.\n"
+                "  Round the grid up, use threads=n, or give the output a fill."
+            )
+
+
+def _apply(launch: Launch, values: Sequence[jax.Array]) -> list[jax.Array]:
+    buffers = launch.binding.buffers
+    sharding.check_whole(
+        launch.compiled.name, [buffers[i].name for i in launch.binding.operands], values
+    )
+    operands = {
+        index: jnp.broadcast_to(value, buffers[index].shape)
+        for index, value in zip(launch.binding.operands, values, strict=True)
+    }
+    if math.prod(launch.geometry.grid):
+        return launch_p.bind(*operands.values(), launch=launch, batch=())
+    return [
+        operands[i].astype(buffers[i].dtype)
+        if i in operands
+        else jnp.zeros(buffers[i].shape, buffers[i].dtype)
+        for i in launch.binding.results
+    ]

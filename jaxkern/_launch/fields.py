@@ -1,0 +1,77 @@
+"""Reads the structure of a call: which value is for which parameter or field."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxkern._compile.base import ArrayHint, Hint, ScalarHint
+from jaxkern._errors import ArgumentError
+from jaxkern._launch import arrays
+from jaxkern._launch.arguments import Const, InOut, Out, TensorMap
+from jaxkern._types import Parameter
+
+
+def by_position(
+    title: str, signature: Sequence[Parameter], args: Sequence[Any], kwargs: Mapping[str, Any]
+) -> list[Any]:
+    """The value of each parameter, from arguments by position and by C++ name."""
+    names = [parameter.name for parameter in signature]
+    count = f"takes {len(names)} arguments, but got {len(args) + len(kwargs)}"
+    if len(args) > len(names):
+        raise ArgumentError(f"{title}\n  {count}.")
+    for name in kwargs:
+        if name not in names:
+            known = ", ".join(filter(None, names)) or "not known: pass them by position"
+            raise ArgumentError(f"{title}\n  has no parameter `{name}`. The names are {known}.")
+        if name in names[: len(args)]:
+            raise ArgumentError(f"{title}\n  got `{name}` twice, by position and by name.")
+    rest = list(enumerate(names))[len(args) :]
+    missing = [
+        f"`{name}`" if name else f"parameter {i + 1}" for i, name in rest if name not in kwargs
+    ]
+    if missing:
+        raise ArgumentError(
+            f"{title}\n  {count}; missing: {', '.join(missing)}.\n"
+            "  Every parameter needs a value. Pass jk.out(...) for an output."
+        )
+    return [*args, *(kwargs[name] for _, name in rest)]
+
+
+def as_fields(value: Any) -> Mapping[str, Any] | None:
+    """The fields of a dict, a NamedTuple or a dataclass, or None for anything else."""
+    if isinstance(value, Mapping):
+        return value
+    if isinstance(value, tuple) and hasattr(value, "_fields"):
+        return dict(zip(value._fields, value, strict=True))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return None
+
+
+def hint(value: Any) -> Hint:
+    """What template deduction may know of an argument."""
+    if isinstance(value, TensorMap):
+        return None
+    if isinstance(value, InOut | Const):
+        return _array_hint(value.array)
+    if isinstance(value, Out):
+        return None if value.dtype is None else _array_hint(value)
+    if arrays.is_array(value):
+        return _array_hint(value)
+    if isinstance(value, np.generic):
+        return ScalarHint(value.dtype.name, weak=False)
+    if isinstance(value, int | float | complex):
+        kind = next(kind for kind in (bool, int, float, complex) if isinstance(value, kind))
+        return ScalarHint(jax.dtypes.canonicalize_dtype(kind).name, weak=True)
+    fields = as_fields(value)
+    return None if fields is None else {name: hint(item) for name, item in fields.items()}
+
+
+def _array_hint(array: Any) -> ArrayHint:
+    spec = arrays.storage(array.shape, array.dtype)
+    return ArrayHint(spec.dtype.name, spec.shape)

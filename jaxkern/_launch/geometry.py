@@ -1,0 +1,100 @@
+"""The shape of a launch, from what the user wrote between CUDA's <<< and >>>."""
+
+from __future__ import annotations
+
+import math
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxkern._errors import LaunchError
+from jaxkern._launch.arrays import describe
+
+Dim3 = tuple[int, int, int]
+
+_DEFAULT_BLOCKS: dict[int, Dim3] = {1: (256, 1, 1), 2: (16, 16, 1), 3: (8, 8, 4)}
+
+
+@dataclass(frozen=True)
+class Geometry:
+    """`block` is None where the user gave only a grid, as a Tile kernel wants."""
+
+    grid: Dim3
+    block: Dim3 | None
+    shared: int
+    cluster: Dim3 | None
+    cooperative: bool
+
+    @property
+    def threads(self) -> int:
+        """The threads of a block."""
+        return math.prod(self.block or ())
+
+
+def geometry(
+    name: str, grid: Any, block: Any, shared: Any, threads: Any, cluster: Any, cooperative: Any
+) -> Geometry:
+    """Checks all about a launch of the kernel `name` that does not depend on its code."""
+    if (grid is None) == (threads is None):
+        raise LaunchError(
+            f"{name} takes either a grid or threads=, but got "
+            f"{'neither' if grid is None else 'both'}.\n"
+            f"  Write {name}(grid, block)(arguments) or {name}(threads=n)(arguments)."
+        )
+    if not isinstance(cooperative, bool | np.bool_):
+        raise LaunchError(f"{name}: cooperative is True or False, but got {describe(cooperative)}.")
+    blocks = None if block is None else dim3(name, "block", block, least=1)
+    clusters = None if cluster is None else dim3(name, "cluster", cluster, least=1)
+    if threads is None:
+        grids = dim3(name, "grid", grid)
+    else:
+        totals = dim3(name, "threads", threads)
+        blocks = blocks or _DEFAULT_BLOCKS[len(threads) if isinstance(threads, tuple | list) else 1]
+        steps = zip(totals, blocks, clusters or (1, 1, 1), strict=True)
+        x, y, z = (-(-total // (size * group)) * group for total, size, group in steps)
+        grids = (x, y, z)
+    return Geometry(grids, blocks, size(name, "shared", shared), clusters, bool(cooperative))
+
+
+def dim3(name: str, what: str, value: Any, least: int = 0) -> Dim3:
+    """An int or up to three as x, y and z."""
+    items = value if isinstance(value, tuple | list) else (value,)
+    if not 1 <= len(items) <= 3:
+        raise LaunchError(f"{name}: {what} takes one to three sizes (x, y, z), but got {value!r}.")
+    x, y, z = (size(name, what, item, least) for item in (*items, 1, 1)[:3])
+    return x, y, z
+
+
+def size(name: str, what: str, value: Any, least: int = 0) -> int:
+    """An int that is known when tracing."""
+    try:
+        number = operator.index(value) if not isinstance(value, bool) else None
+    except (TypeError, jax.errors.InconclusiveDimensionOperation):
+        number = None
+    if number is None:
+        raise LaunchError(f"{name}: {what} takes ints, but got {_explain(name, value)}")
+    if number < least:
+        raise LaunchError(f"{name}: {what} must be at least {least}, but got {number}.")
+    return number
+
+
+def _explain(name: str, value: Any) -> str:
+    if jax.export.is_symbolic_dim(value):
+        return (
+            f"the symbolic size {value}.\n"
+            "  A launch is fixed when tracing: export once for each concrete shape."
+        )
+    if getattr(value, "ndim", 0):
+        return (
+            f"{describe(value)}.\n"
+            f"  The kernel's arguments go in a second call: {name}(grid, block)(arguments)."
+        )
+    if isinstance(value, jax.core.Tracer):
+        return (
+            f"the traced {describe(value)}.\n"
+            "  It must be known when tracing: compute it from shapes, or use static_argnames."
+        )
+    return f"{describe(value)}." + ("\n  Divide with //." if isinstance(value, float) else "")

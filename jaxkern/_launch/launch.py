@@ -1,0 +1,29 @@
+"""All that is static about a launch: the one parameter of the primitive."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+from jaxkern._compile.base import Compiled, Function
+from jaxkern._launch.attributes import Settings
+from jaxkern._launch.binding import Binding
+from jaxkern._launch.device import Device
+from jaxkern._launch.geometry import Geometry
+from jaxkern._origin import Origin
+
+
+@dataclass(frozen=True, repr=False)
+class Launch:
+    """`compiled` is `function` built for `target`, which was in force when tracing."""
+
+    function: Function
+    compiled: Compiled
+    target: Device
+    geometry: Geometry
+    settings: Settings
+    binding: Binding
+    origin: Origin | None
+
+    def __repr__(self) -> str:
+        shape = self.geometry
+        return f"{self.compiled.name}<<<{shape.grid}, {shape.block}, {shape.shared}>>>"

@@ -1,0 +1,181 @@
+"""Checks a launch against the limits of its kernel and its target, when tracing."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from typing import NoReturn
+
+from jaxkern._compile.base import Compiled
+from jaxkern._errors import LaunchError
+from jaxkern._launch import attributes
+from jaxkern._launch.attributes import CLUSTER_SIZES, Settings
+from jaxkern._launch.device import Device
+from jaxkern._launch.driver import LoadedKernel
+from jaxkern._launch.geometry import Dim3, Geometry
+from jaxkern._launch.resources import Resources, registers, resources
+
+MAX_GRID = (2**31 - 1, 65535, 65535)
+ALWAYS_FITS = 256
+"""A block of so many threads fits in the register file, however many each one uses."""
+
+_MAX_BLOCK = (1024, 1024, 64)
+_MAX_THREADS = 1024
+_DEFAULT_SHARED = 48 * 1024
+_REGISTERS = 65536
+
+
+def needs_gpu(name: str, feature: str) -> NoReturn:
+    raise LaunchError(
+        f"{name}: {feature} needs a GPU, and cannot run on the CPU.\n"
+        "  Wrap the launch in @jk.op(reference=...) and run under "
+        "jk.options(use_reference=True).\n"
+        "  To compile or export for a GPU without one, set jk.options(arch=...)."
+    )
+
+
+def check_interpretable(name: str, shape: Geometry, uses_tma: bool) -> None:
+    if shape.cooperative:
+        needs_gpu(name, "a cooperative launch")
+    if shape.cluster:
+        needs_gpu(name, "a cluster")
+    if uses_tma:
+        needs_gpu(name, "a tensor map")
+
+
+def checked(
+    compiled: Compiled, shape: Geometry, settings: Settings, target: Device
+) -> tuple[Geometry, Settings]:
+    """The geometry with its block and cluster settled, and the settings that it needs."""
+    name, needs = compiled.name, resources(compiled)
+    shape = _with_block(compiled, shape)
+    _check_sizes(name, "grid", shape.grid, MAX_GRID)
+    if compiled.tile:
+        return shape, settings
+    _check_block(compiled, shape, needs, target)
+    shape = _with_cluster(name, shape, needs, settings, target)
+    settings = with_shared(name, shape.shared, needs.static_shared, settings, target)
+    if needs.uses_grid_sync and not shape.cooperative:
+        if target.is_interpreter:
+            needs_gpu(name, "grid-wide synchronisation")
+        raise LaunchError(f"{name} synchronises its whole grid: launch it with cooperative=True.")
+    if shape.cooperative and target.is_local:
+        _check_resident(compiled, shape, settings, target)
+    return shape, settings
+
+
+def with_shared(
+    name: str, shared: int, static: int, settings: Settings, target: Device
+) -> Settings:
+    """The settings with the opt-in that `shared` dynamic bytes need."""
+    allowed = attributes.get(settings, "max_dynamic_shared_size_bytes")
+    if allowed is not None and shared > allowed:
+        raise LaunchError(
+            f"{name}: shared={shared} bytes is more than its max_dynamic_shared_size_bytes of "
+            f"{allowed}.\n  Raise that attribute, or leave it unset."
+        )
+    dynamic = shared if allowed is None else allowed
+    if dynamic + static <= _DEFAULT_SHARED:
+        return settings
+    if dynamic + static > target.max_shared:
+        raise LaunchError(
+            f"{name} asks for {dynamic + static} bytes of shared memory ({dynamic} dynamic and "
+            f"{static} static), but {target.arch} allows {target.max_shared} a block.\n"
+            "  Use smaller tiles; jk.device().max_shared gives the limit."
+        )
+    return attributes.updated(settings, {"max_dynamic_shared_size_bytes": dynamic})
+
+
+def _with_block(compiled: Compiled, shape: Geometry) -> Geometry:
+    name = compiled.name
+    if not compiled.tile:
+        if shape.block is None:
+            raise LaunchError(
+                f"{name} got a grid but no block.\n"
+                f"  Write {name}(grid, block), or {name}(threads=n) for blocks of 256 threads."
+            )
+        return shape
+    if shape.block or shape.shared or shape.cluster or shape.cooperative:
+        raise LaunchError(
+            f"{name} is a Tile kernel, which takes a grid alone: its compiler chooses the block, "
+            f"the shared memory and the cluster.\n  Write {name}(grid)(arguments)."
+        )
+    return dataclasses.replace(shape, block=(1, 1, 1))
+
+
+def _check_sizes(name: str, what: str, sizes: Dim3, limits: Dim3) -> None:
+    for axis, size, limit in zip("xyz", sizes, limits, strict=True):
+        if size > limit:
+            raise LaunchError(
+                f"{name}: {what} {sizes} has {size} in {axis}, but at most {limit} are allowed.\n"
+                "  Move the work to another dimension, or loop over it in the kernel."
+            )
+
+
+def _check_block(compiled: Compiled, shape: Geometry, needs: Resources, target: Device) -> None:
+    assert shape.block is not None
+    asked = f"{compiled.name}: block {shape.block} has {shape.threads} threads"
+    if shape.threads > _MAX_THREADS:
+        raise LaunchError(f"{asked}, but at most {_MAX_THREADS} are allowed.\n  Use more blocks.")
+    _check_sizes(compiled.name, "block", shape.block, _MAX_BLOCK)
+    if needs.required_block not in (None, shape.block):
+        raise LaunchError(f"{asked}, but the kernel requires the block {needs.required_block}.")
+    if needs.max_threads is not None and shape.threads > needs.max_threads:
+        raise LaunchError(
+            f"{asked}, but the kernel's __launch_bounds__ allow {needs.max_threads}.\n"
+            f"  Pass a block of at most {needs.max_threads} threads."
+        )
+    if shape.threads > ALWAYS_FITS and (each := registers(compiled, target)):
+        # Warps get registers in steps of 8 a thread, from four equal parts of the file.
+        most = _REGISTERS // 4 // (-(-each // 8) * 8 * 32) * 4 * 32
+        if shape.threads > most:
+            raise LaunchError(
+                f"{asked} of {each} registers each, but the {_REGISTERS} registers of a block "
+                f"allow {most} threads.\n"
+                f"  Use a smaller block, or declare __launch_bounds__({shape.threads})."
+            )
+
+
+def _with_cluster(
+    name: str, shape: Geometry, needs: Resources, settings: Settings, target: Device
+) -> Geometry:
+    x, y, z = (attributes.get(settings, size) for size in CLUSTER_SIZES)
+    sources = {
+        "cluster=": shape.cluster,
+        "__cluster_dims__": needs.required_cluster,
+        "with_attributes": (x, y, z) if x and y and z else None,
+    }
+    given = {source: sizes for source, sizes in sources.items() if sizes}
+    if not given:
+        return shape
+    if len(set(given.values())) > 1:
+        both = " and ".join(f"{sizes} from {source}" for source, sizes in given.items())
+        raise LaunchError(f"{name} got the clusters {both}.\n  Give one size.")
+    cluster = next(iter(given.values()))
+    if target.is_interpreter:
+        needs_gpu(name, "a cluster")
+    if target.capability < 90:
+        raise LaunchError(f"{name}: clusters need sm_90 or later, but the target is {target.arch}.")
+    most = 16 if attributes.get(settings, "non_portable_cluster_size_allowed") else 8
+    if math.prod(cluster) > most:
+        raise LaunchError(
+            f"{name}: cluster {cluster} has {math.prod(cluster)} blocks, but at most {most} are "
+            "allowed.\n  with_attributes(non_portable_cluster_size_allowed=1) allows up to 16."
+        )
+    if any(blocks % size for blocks, size in zip(shape.grid, cluster, strict=True)):
+        raise LaunchError(
+            f"{name}: grid {shape.grid} is not a multiple of the cluster {cluster}.\n"
+            "  Round the grid up to whole clusters."
+        )
+    return dataclasses.replace(shape, cluster=cluster)
+
+
+def _check_resident(compiled: Compiled, shape: Geometry, settings: Settings, gpu: Device) -> None:
+    each = LoadedKernel(compiled, settings).occupancy(shape.threads, shape.shared)
+    if math.prod(shape.grid) > each * gpu.multiprocessors:
+        raise LaunchError(
+            f"{compiled.name}: a cooperative grid must be resident at once, so it can have at "
+            f"most {each * gpu.multiprocessors} blocks ({each} on each of {gpu.multiprocessors} "
+            f"multiprocessors), but got {math.prod(shape.grid)}.\n"
+            "  Size it with kernel.occupancy(block, shared) * jk.device().multiprocessors."
+        )

@@ -1,0 +1,169 @@
+"""The code that a launch runs on each platform: as compiled, or rewritten for this call."""
+
+from __future__ import annotations
+
+import contextlib
+import struct
+from dataclasses import dataclass
+
+from jaxkern._compile.base import INTERPRETER_ARCH, Compiled
+from jaxkern._errors import ArgumentError, CompileError, Error
+from jaxkern._launch import limits
+from jaxkern._launch.binding import Slot
+from jaxkern._launch.device import device, real_arch
+from jaxkern._launch.geometry import Dim3
+from jaxkern._launch.launch import Launch
+from jaxkern._launch.layout import Layout
+from jaxkern._ptx import analysis
+from jaxkern._ptx.rewrite import Batch, TracedScalar, Unrewritable, rewrite
+
+LOOP = -1
+
+
+@dataclass(frozen=True)
+class Program:
+    """An image, with the parameters and pointer slots of the kernel in it."""
+
+    image: bytes
+    symbol: str
+    parameters: tuple[bytes, ...]
+    slots: tuple[Slot, ...]
+    batch_dimension: int = LOOP
+    writes_variables: bool = False
+
+
+def compiled_for(platform: str, launch: Launch) -> Compiled:
+    """The launch's kernel for the platform that it is lowered for."""
+    traced = launch.compiled
+    if platform == "cpu":
+        limits.check_interpretable(traced.name, launch.geometry, bool(launch.binding.descriptors))
+        arch = INTERPRETER_ARCH
+    else:
+        target = device() if launch.target.is_interpreter else launch.target
+        if target.is_interpreter:
+            raise Error(
+                f"{traced.name} is lowered for CUDA, but this machine has no GPU to compile for.\n"
+                '  Name one when tracing, as in jk.options(arch="sm_90a"), or set JAXKERN_ARCH.'
+            )
+        arch = real_arch(target.arch)
+    if arch == launch.target.arch:
+        return traced
+    compiled = launch.function.compile(arch, tuple(v.name for v in traced.variables))
+    if (compiled.signature, compiled.variables) != (traced.signature, traced.variables):
+        raise CompileError(
+            f"The kernel's types depend on the architecture.\n  Traced for {traced.arch}: "
+            f"{traced!r}\n  Lowered for {arch}: {compiled!r}\n"
+            f'  Trace it under jk.options(arch="{arch}"), or keep __CUDA_ARCH__ out of its types.'
+        )
+    return compiled
+
+
+def alignments(launch: Launch, compiled: Compiled) -> list[int]:
+    """The alignment in bytes that every example of each buffer needs on the GPU."""
+    binding = launch.binding
+    needs = [1] * len(binding.buffers)
+    shown = [1] * len(binding.slots)
+    if compiled.ptx is not None:
+        pointers = tuple((slot.parameter, slot.offset) for slot in binding.slots)
+        shown = list(analysis.alignments(compiled.ptx, compiled.symbol, pointers))
+    least = 16 if compiled.ptx is None or compiled.assumes_aligned else 1
+    for slot, alignment in zip(binding.slots, shown, strict=True):
+        needs[slot.buffer] = max(least, alignment)
+    for descriptor in binding.descriptors:
+        needs[descriptor.slot.buffer] = 128 if descriptor.swizzle else 16
+    return needs
+
+
+def for_cpu(launch: Launch, compiled: Compiled) -> Program:
+    """The interpreter loops over a batch, so that each example sees only its own memory."""
+    from jaxkern._ptx.decode import decode
+
+    if compiled.ptx is None:
+        limits.needs_gpu(compiled.name, "a kernel without PTX")
+    ptx = _rewritten(launch, compiled) if launch.binding.scalars else compiled.ptx
+    image = decode(ptx, compiled.symbol, compiled.sources)
+    return Program(image, compiled.symbol, *_with_scalars(launch))
+
+
+def for_gpu(launch: Launch, compiled: Compiled, layout: Layout) -> Program:
+    parameters, slots = _with_scalars(launch)
+    if compiled.pointer:
+        from jaxkern._launch.pointers import pointer_image
+
+        return Program(pointer_image(compiled), "", parameters, slots)
+    assert compiled.cubin is not None
+    writes = _writes_variables(compiled)
+    dimension = LOOP if writes else _batch_dimension(launch, compiled, layout)
+    if dimension != LOOP:
+        moving = [slot for slot in slots if any(layout.strides[slot.buffer])]
+        pointers = tuple((slot.parameter, slot.offset) for slot in moving)
+        strides = [stride for slot in moving for stride in layout.strides[slot.buffer]]
+        more = tuple(struct.pack("<q", value) for value in (*layout.batch[1:], *strides, 0))
+        with contextlib.suppress(Unrewritable):
+            image = _assembled(launch, compiled, Batch(dimension, len(layout.batch), pointers))
+            return Program(image, compiled.symbol, parameters + more, slots, dimension)
+    image = _assembled(launch, compiled) if launch.binding.scalars else compiled.cubin
+    return Program(image, compiled.symbol, parameters, slots, LOOP, writes)
+
+
+def _with_scalars(launch: Launch) -> tuple[tuple[bytes, ...], tuple[Slot, ...]]:
+    """The parameters and slots, followed by a pointer for each traced scalar."""
+    binding = launch.binding
+    pointers = enumerate(binding.scalars, start=len(binding.parameters))
+    slots = tuple(Slot(scalar.buffer, parameter, 0) for parameter, scalar in pointers)
+    return binding.parameters + (bytes(8),) * len(slots), binding.slots + slots
+
+
+def _writes_variables(compiled: Compiled) -> bool:
+    if b".nv.global" not in (compiled.cubin or b""):  # the sections that hold such variables
+        return False
+    return compiled.ptx is None or analysis.writes_variables(compiled.ptx, compiled.symbol)
+
+
+def _batch_dimension(launch: Launch, compiled: Compiled, layout: Layout) -> int:
+    binding = launch.binding
+    loops = (
+        layout.examples == 1
+        or compiled.ptx is None
+        or launch.geometry.cooperative
+        or any(any(layout.strides[symbol.buffer]) for symbol in binding.symbols)
+        or any(any(layout.strides[each.slot.buffer]) for each in binding.descriptors)
+    )
+    return LOOP if loops else _free_dimension(launch.geometry.grid, layout.examples)
+
+
+def _free_dimension(grid: Dim3, examples: int) -> int:
+    """The slowest free dimension keeps an example's blocks together; only x is long."""
+    free = [dimension for dimension, size in enumerate(grid) if size == 1]
+    if 0 in free and (len(free) == 3 or examples > limits.MAX_GRID[-1]):
+        return 0
+    return max(free, default=LOOP)
+
+
+def _assembled(launch: Launch, compiled: Compiled, batch: Batch | None = None) -> bytes:
+    from jaxkern._compile.ptxas import assemble
+
+    threads = launch.geometry.threads
+    ptx = _rewritten(launch, compiled, batch, threads if threads > limits.ALWAYS_FITS else None)
+    return assemble(ptx, compiled.arch, compiled.ptxas_options)
+
+
+def _rewritten(
+    launch: Launch, compiled: Compiled, batch: Batch | None = None, max_threads: int | None = None
+) -> str:
+    assert compiled.ptx is not None
+    buffers = [launch.binding.buffers[scalar.buffer] for scalar in launch.binding.scalars]
+    scalars = tuple(
+        TracedScalar(scalar.parameter, buffer.dtype.name, scalar.dtype)
+        for scalar, buffer in zip(launch.binding.scalars, buffers, strict=True)
+    )
+    try:
+        return rewrite(compiled.ptx, compiled.symbol, scalars, batch, max_threads)
+    except Unrewritable as reason:
+        if batch is not None:
+            raise
+        names = ", ".join(f"`{buffer.name}`" for buffer in buffers)
+        raise ArgumentError(
+            f"{compiled!r}\n  cannot read {names} on the device: {reason}\n  Pass a Python number "
+            "(under jit, list it in static_argnames), or make the parameter a pointer."
+        ) from None

@@ -1,0 +1,71 @@
+"""Registers the handlers with XLA, and lets them find their images."""
+
+from __future__ import annotations
+
+import hashlib
+import threading
+import zlib
+from typing import Any
+
+import jax
+from jax.interpreters import mlir
+
+from jaxkern._errors import ToolchainError
+
+LAUNCH = "jaxkern_launch_v1"
+
+# XLA parses and hashes an attribute at every call site, so larger images go by their key.
+_LARGEST_INLINE_IMAGE = 32 * 1024
+
+_lock = threading.Lock()
+_registered: set[tuple[str, str]] = set()
+
+
+def native() -> Any:
+    """The extension module."""
+    try:
+        import jaxkern._native as module
+    except ImportError as error:
+        raise ToolchainError(
+            f"jaxkern's extension module did not load: {error}\n"
+            "  In a checkout, the folder jaxkern/ hides the installed package: run from another "
+            "folder, or install with `pip install -e .`."
+        ) from error
+    return module
+
+
+def register() -> None:
+    """Lets this process run exported functions that launch kernels. It starts JAX's backends."""
+    with _lock:
+        if _registered:
+            return
+        jax.devices()  # A handler with state can be registered only once its backend is up.
+        for name, platform, state, handlers in native().targets():
+            if _is_up(platform):
+                jax.ffi.register_ffi_type(f"{name}_{platform}", state, platform=platform)
+                jax.ffi.register_ffi_target(name, handlers, platform=platform)
+                _registered.add((name, platform))
+
+
+def _is_up(platform: str) -> bool:
+    try:
+        return bool(jax.local_devices(backend=platform.lower()))
+    except RuntimeError:
+        return False
+
+
+def export_checks() -> list[jax.export.DisabledSafetyCheck]:
+    """The `disabled_checks` with which `jax.export.export` accepts jaxkern's custom calls."""
+    names = sorted({name for name, *_ in native().targets()})
+    return [jax.export.DisabledSafetyCheck.custom_call(name) for name in names]
+
+
+def publish(ctx: mlir.LoweringRuleContext, image: bytes, by_key: bool = False) -> tuple[str, bytes]:
+    """The key of an image, and what a custom call's `image` attribute must hold to run it."""
+    register()
+    key = f"{zlib.crc32(image):08x}{hashlib.sha256(image).hexdigest()[:32]}"
+    exporting = ctx.module_context.lowering_parameters.for_export
+    if not by_key and (exporting or len(image) <= _LARGEST_INLINE_IMAGE):
+        return key, image
+    ctx.module_context.add_keepalive(native().Image(key, image))
+    return key, b""

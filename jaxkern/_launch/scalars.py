@@ -1,0 +1,103 @@
+"""Which numbers a scalar parameter takes, and their bytes."""
+
+from __future__ import annotations
+
+import cmath
+import enum
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxkern._launch.arrays import Mismatch, describe, is_array, is_key
+from jaxkern._launch.binding import Buffer
+
+
+def as_number(value: Any) -> bool | int | float | complex | None:
+    """The Python number that a value on the host holds, or None if it is no number."""
+    if isinstance(value, enum.Enum):
+        value = value.value
+    if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
+        value = None if value.dtype.kind in "mM" else value.item()
+    return value if isinstance(value, int | float | complex) else None
+
+
+def convert(value: Any, dtype: Any, what: str) -> np.ndarray:
+    """A number as a 0-d array of `dtype`. `what` says what wants it, as in "is int"."""
+    dtype, number = jnp.dtype(dtype), as_number(value)
+    got = f"{what}, but got {describe(value)}"
+    if jax.export.is_symbolic_dim(value):
+        raise Mismatch(f"{what}, but got the symbolic size {value}.\nExport once for each shape.")
+    if number is None:
+        raise Mismatch(f"{got}.\nPass one number.")
+    if isinstance(number, complex) and dtype.kind != "c":
+        raise Mismatch(f"{got}.\nPass its real part, or declare a complex type.")
+    if jnp.issubdtype(dtype, jnp.inexact):
+        return _to_inexact(number, dtype, got)
+    if not isinstance(number, int):
+        raise Mismatch(f"{got}.\nPass an integer: convert it with int(), or divide with //.")
+    low, high = (0, 1) if dtype == np.bool_ else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
+    if not low <= number <= high:
+        raise Mismatch(f"{got}, which does not fit in {low} to {high}.\nDeclare a wider type.")
+    return np.array(number, dtype)
+
+
+def _to_inexact(number: complex, dtype: np.dtype, got: str) -> np.ndarray:
+    try:
+        wide = complex(number)
+    except OverflowError:
+        raise Mismatch(f"{got}, which does not fit in any float.") from None
+    exact = isinstance(number, int) and abs(number) < 2**63 and dtype.kind == "f"
+    source = np.array(wide if dtype.kind == "c" else number if exact else wide.real)
+    with np.errstate(all="ignore"):
+        narrow = source.astype(dtype)
+        result = complex(narrow.astype(np.complex128 if dtype.kind == "c" else np.float64))
+    overflows = cmath.isfinite(wide) != cmath.isfinite(result)
+    if overflows or cmath.isnan(wide) != cmath.isnan(result) or (wide != 0 and result == 0):
+        raise Mismatch(
+            f"{got}, which does not fit: it would become {narrow}.\nDeclare a wider type."
+        )
+    return narrow
+
+
+def check_traced(value: jax.Array, dtype: Any, what: str) -> None:
+    """Raises `Mismatch` unless the device can convert the array's elements to `dtype`."""
+    dtype, source = jnp.dtype(dtype), value.dtype
+    got = f"{what}, but got {describe(value)}"
+    if is_key(source) or source == jax.dtypes.float0:
+        raise Mismatch(f"{got}.\nPass one number.")
+    if source.kind == "c" and dtype.kind != "c":
+        raise Mismatch(f"{got}.\nPass its real part, or declare a complex type.")
+    if not jnp.issubdtype(source, jnp.inexact):
+        return
+    if not jnp.issubdtype(dtype, jnp.inexact):
+        raise Mismatch(
+            f"{got}.\nPass an integer: cast it with .astype(jnp.int32), or list it in "
+            "static_argnames and convert it with int()."
+        )
+    if jax.typeof(value).weak_type and jnp.finfo(source).bits < jnp.finfo(dtype).bits == 64:
+        raise Mismatch(
+            f"{what}, but got a Python float that JAX has already rounded to {source}.\n"
+            "List it in static_argnames, or set jax_enable_x64."
+        )
+
+
+def fill(value: Any, buffer: Buffer) -> Any:
+    """A number or an array as the buffer's dtype, not yet broadcast to its shape."""
+    what = f"holds {buffer.dtype} and needs a fill of that type"
+    number = as_number(value)
+    if not is_array(value) or number is not None:
+        whole = isinstance(number, float) and number.is_integer()
+        integral = whole and not jnp.issubdtype(buffer.dtype, jnp.inexact)
+        return convert(int(value) if integral else value, buffer.dtype, what)
+    sizes = zip(value.shape[::-1], buffer.shape[::-1], strict=False)
+    if value.ndim > len(buffer.shape) or any(size not in (1, full) for size, full in sizes):
+        raise Mismatch(
+            f"has the shape {buffer.shape}, to which its fill {describe(value)} does not broadcast."
+        )
+    if isinstance(value, jax.Array):
+        check_traced(value, buffer.dtype, what)
+    elif not np.can_cast(value.dtype, buffer.dtype, "same_kind"):
+        raise Mismatch(f"{what}, but got {describe(value)}.\nCast it with .astype().")
+    return value.astype(buffer.dtype)

@@ -1,0 +1,93 @@
+"""How a launch meets a mesh: varying axes under `shard_map`, and explicitly sharded batches."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax.core import ShapedArray
+from jax.sharding import ManualAxisType, NamedSharding, PartitionSpec
+
+from jaxkern._errors import ArgumentError
+
+
+def make_varying(arrays: Sequence[Any]) -> list[Any]:
+    """The arrays, each varying over every manual axis that any of them varies over.
+
+    Call it outside any custom derivative: its transpose sums a replicated array's cotangent.
+    """
+    if not jax.sharding.get_abstract_mesh().manual_axes:
+        return list(arrays)
+    varying = [jax.typeof(x).manual_axis_type.varying for x in arrays]
+    union = frozenset().union(*varying)
+    return [
+        x if axes == union else jax.lax.pcast(x, tuple(sorted(union - axes)), to="varying")
+        for x, axes in zip(arrays, varying, strict=True)
+    ]
+
+
+def check_whole(title: str, names: Sequence[str], arrays: Sequence[Any]) -> None:
+    """Raises if an array is split over an explicit mesh, since a kernel indexes all of it."""
+    for name, array in zip(names, arrays, strict=True):
+        aval = jax.typeof(array)
+        spec = aval.sharding.spec
+        if any(spec.partitions if spec.unreduced or spec.reduced else spec) or spec.unreduced:
+            raise ArgumentError(
+                f"{title}\n  `{name}` is sharded as {aval.str_short()}, but a kernel sees the "
+                "whole array.\n  Launch it inside jax.shard_map, vmap over the sharded axis, name "
+                "the argument in an op's batch_argnames, or replicate it with jax.reshard."
+            )
+
+
+def batch_spec(avals: Sequence[ShapedArray], levels: int) -> tuple[Any, ...]:
+    """The explicit mesh axes over which each of the leading `levels` axes is split."""
+    specs = [(*aval.sharding.spec, *[None] * levels) for aval in avals]
+    return tuple(next(filter(None, (spec[i] for spec in specs)), None) for i in range(levels))
+
+
+def result_aval(
+    operands: Sequence[ShapedArray], batch: tuple[int, ...], shape: tuple[int, ...], dtype: Any
+) -> ShapedArray:
+    """A result that varies as the operands do, and whose batch axes are split as theirs are."""
+    spec = PartitionSpec(*batch_spec(operands, len(batch)), *[None] * len(shape))
+    varying = frozenset().union(*(aval.manual_axis_type.varying for aval in operands))
+    return ShapedArray(
+        (*batch, *shape),
+        dtype,
+        sharding=NamedSharding(_mesh(operands), spec),
+        manual_axis_type=ManualAxisType(varying=varying),
+    )
+
+
+def per_shard(
+    function: Callable[..., Sequence[jax.Array]],
+    avals: Sequence[ShapedArray],
+    batch: tuple[int, ...],
+) -> Callable[..., Sequence[jax.Array]]:
+    """`function(*operands, batch=...)` on each device's part of an explicitly sharded batch."""
+    mesh, spec = _mesh(avals), batch_spec(avals, len(batch))
+    local = NamedSharding(mesh, PartitionSpec(*spec)).shard_shape(batch)
+    in_specs = tuple(
+        PartitionSpec(*(axes if n > 1 else None for axes, n in zip(spec, aval.shape, strict=False)))
+        for aval in avals
+    )
+    mapped = jax.shard_map(
+        lambda *shards: function(*shards, batch=local),
+        mesh=mesh,
+        in_specs=in_specs,
+        out_specs=PartitionSpec(*spec),
+        axis_names=frozenset(mesh.explicit_axes),
+        check_vma=False,
+    )
+
+    def run(*operands: jax.Array) -> Sequence[jax.Array]:
+        with jax.sharding.use_abstract_mesh(mesh):
+            return mapped(*map(jax.reshard, operands, in_specs))
+
+    return run
+
+
+def _mesh(avals: Sequence[ShapedArray]) -> Any:
+    meshes = (aval.sharding.mesh for aval in avals if not aval.sharding.mesh.empty)
+    return next(meshes, jax.sharding.get_abstract_mesh())

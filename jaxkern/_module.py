@@ -1,0 +1,150 @@
+"""`Module`: CUDA source or a binary, whose attributes are its functions."""
+
+from __future__ import annotations
+
+import difflib
+import os
+import sys
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from jaxkern._compile.base import Unit
+from jaxkern._errors import ArgumentError, CompileError
+from jaxkern._kernel import DeviceFunction, Kernel
+from jaxkern._launch.arrays import describe
+from jaxkern._launch.call import Dispatcher
+from jaxkern._launch.device import device
+
+Path = str | os.PathLike[str]
+
+
+class UnknownFunction(CompileError, AttributeError, KeyError):
+    """A module has no function of that name. `hasattr` and `except KeyError` work with it."""
+
+    __str__ = Exception.__str__  # KeyError's would quote the message.
+
+
+class Module:
+    """CUDA C++ text. `cu.name` and `cu["ns::name"]` give its functions, which compile when used.
+
+    Host code and host-only includes are ignored, and `options` may be nvcc's flags. `headers` maps
+    include names to their text.
+    """
+
+    __module__ = "jaxkern"
+
+    def __init__(
+        self,
+        source: str,
+        *,
+        defines: Mapping[str, object] | None = None,
+        options: Sequence[str] = (),
+        include_dirs: Sequence[Path] = (),
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        from jaxkern._compile.unit import from_text
+
+        caller = sys._getframe(1)
+        unit = from_text(
+            source,
+            defines=defines,
+            options=options,
+            include_dirs=include_dirs,
+            headers=headers,
+            origin=(caller.f_code.co_filename, caller.f_lineno),
+        )
+        _adopt(self, unit)
+
+    @classmethod
+    def from_file(
+        cls,
+        path: Path,
+        *,
+        defines: Mapping[str, object] | None = None,
+        options: Sequence[str] = (),
+        include_dirs: Sequence[Path] = (),
+        headers: Mapping[str, str] | None = None,
+    ) -> Module:
+        """The module of a .cu or .cuh file, whose folder is searched for includes."""
+        from jaxkern._compile.unit import from_file
+
+        return module_of(
+            from_file(
+                path, defines=defines, options=options, include_dirs=include_dirs, headers=headers
+            )
+        )
+
+    def define(self, /, **macros: object) -> Module:
+        """The module with more macros. Equal macros give the same module."""
+        state = self._jaxkern
+        key = tuple(sorted((name, type(value), repr(value)) for name, value in macros.items()))
+        if key not in state.variants:
+            state.variants.setdefault(key, module_of(state.unit.define(macros)))
+        return state.variants[key]
+
+    def evaluate(self, expression: str) -> bool | int | float:
+        """The value of a constant C++ expression, such as "sizeof(Params)". Needs no GPU."""
+        if not isinstance(expression, str):
+            raise ArgumentError(f"evaluate takes C++ text, but got {describe(expression)}.")
+        return self._jaxkern.unit.evaluate(expression, device().arch)
+
+    __iter__ = None  # Subscripts are names, not positions.
+
+    def __getitem__(self, name: str) -> Any:
+        """The `Kernel` or `DeviceFunction` of that name."""
+        if not isinstance(name, str):
+            raise ArgumentError(f"A module takes a function's name, but got {describe(name)}.")
+        state = self._jaxkern
+        if name not in state.functions:
+            function = state.unit.function(name)
+            if function is None:
+                raise UnknownFunction(_unknown(name, state.unit.names()))
+            found = (
+                Kernel(function, state.dispatch) if function.is_kernel else DeviceFunction(function)
+            )
+            state.functions.setdefault(name, found)
+        return state.functions[name]
+
+    def __getattr__(self, name: str) -> Any:
+        # Python and notebooks probe for such names, and that must compile nothing.
+        is_probe = name == "_jaxkern" or (name.startswith("_") and name.endswith("_"))
+        if is_probe:
+            raise AttributeError(name)
+        return self[name]
+
+    def __dir__(self) -> list[str]:
+        return sorted({"define", "evaluate", "from_file", *self._jaxkern.unit.names()})
+
+    def __repr__(self) -> str:
+        return f"<jaxkern.Module with {', '.join(self._jaxkern.unit.names()) or 'no functions'}>"
+
+    _jaxkern: _State
+
+
+class _State:
+    """All of a module's data, under one attribute, since each would hide a kernel's name."""
+
+    def __init__(self, unit: Unit) -> None:
+        self.unit = unit
+        self.dispatch = Dispatcher()
+        self.functions: dict[str, Kernel | DeviceFunction] = {}
+        self.variants: dict[object, Module] = {}
+
+
+def _adopt(module: Module, unit: Unit) -> Module:
+    module._jaxkern = _State(unit)
+    return module
+
+
+def module_of(unit: Unit) -> Module:
+    return _adopt(Module.__new__(Module), unit)
+
+
+def _unknown(name: str, names: Sequence[str]) -> str:
+    text = f"The module has no function `{name}`."
+    if close := difflib.get_close_matches(name, names, n=1):
+        text += f" Did you mean `{close[0]}`?"
+    if not names:
+        return f"{text}\n  It has no __global__ or __device__ function at all."
+    more = f", and {len(names) - 50} more" if len(names) > 50 else ""
+    return f"{text}\n  It has: {', '.join(names[:50])}{more}."
