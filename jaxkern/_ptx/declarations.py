@@ -54,6 +54,8 @@ def _kind(tokens: Tokens, linkage: str) -> Variable:
             continue
         if tokens.accept(".align"):
             aligns[is_pointer] = tokens.integer()
+            if aligns[is_pointer].bit_count() != 1:
+                tokens.fail("an alignment must be a power of two")
             continue
         if word in SPACES:
             space = space or word[1:]

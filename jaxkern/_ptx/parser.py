@@ -6,8 +6,10 @@ import re
 from jaxkern._ptx.declarations import SPACES, read_parameters, read_variables, skip_attribute
 from jaxkern._ptx.operands import read_operand
 from jaxkern._ptx.syntax import (
+    Address,
     Declaration,
     Directive,
+    Float,
     Function,
     Instruction,
     Label,
@@ -37,6 +39,11 @@ _STATEMENT = re.compile(
           (?P<opcode>(?>[A-Za-z_]\w*(?:\s*+\.\w+(?:::\w+)*)*)) (?P<operands>[^;]*+);)
     )""",
     re.VERBOSE | re.ASCII,
+)
+_DECIMAL = r"-?(?:0|[1-9]\d{0,17})"
+_SIMPLE_OPERAND = re.compile(
+    rf"\s*+(?:([%$]\w[\w$]*+)|({_DECIMAL})|0f([\dA-F]{{8}})|\[([%_]\w++)(?:\+({_DECIMAL}))?\])\s*+",
+    re.ASCII,
 )
 
 
@@ -149,13 +156,32 @@ class _ModuleReader:
         )
 
 
+class _SimpleOperands(dict[str, Operand]):
+    """The commonest operands by their text. Any other text is a `KeyError`."""
+
+    def __missing__(self, text: str) -> Operand:
+        match = _SIMPLE_OPERAND.fullmatch(text)
+        if match is None:
+            raise KeyError(text)
+        name, number, single, base, offset = match.groups()
+        operand: Operand
+        if name:
+            operand = Name(name)
+        elif base:
+            operand = Address(base, int(offset or 0))
+        else:
+            operand = int(number) if number else Float(int(single, 16), 32)
+        self[text] = operand
+        return operand
+
+
 class _BodyReader:
-    """Reads function bodies. Each distinct opcode and operand is parsed once in a module."""
+    """Reads function bodies. Each distinct opcode and simple operand is read once in a module."""
 
     def __init__(self, tokens: Tokens) -> None:
         self.tokens = tokens
         self.opcodes: dict[str, tuple[str, tuple[str, ...]]] = {}
-        self.operands: dict[str, Operand] = {}
+        self.operands = _SimpleOperands()
         self.locations: dict[tuple[int, ...], Location] = {}
 
     def read(
@@ -217,7 +243,7 @@ class _BodyReader:
             self.opcodes[spelling] = opcode, tuple(rest)
         opcode, modifiers = self.opcodes[spelling]
         try:
-            operands = tuple([self.operands[piece] for piece in text.split(",")])
+            operands = tuple(map(self.operands.__getitem__, text.split(","))) if text else ()
         except KeyError:
             operands = self._operands(*match.span("operands"), opcode == "call")
         guard = Name(predicate, 0, negation) if predicate else None
@@ -226,17 +252,10 @@ class _BodyReader:
 
     def _operands(self, start: int, end: int, in_call: bool) -> tuple[Operand, ...]:
         tokens = self.tokens
-
-        def operand() -> Operand:
-            first = tokens.consumed
-            value = read_operand(tokens, in_call)
-            text = tokens.text[first : tokens.start]
-            if "(" not in text:  # Parentheses mean something else in a call.
-                self.operands[text] = value
-            return value
-
         tokens.seek(start)
-        operands = () if tokens.token == ";" else tokens.separated(operand)
+        operands: tuple[Operand, ...] = ()
+        if tokens.token != ";":
+            operands = tokens.separated(lambda: read_operand(tokens, in_call))
         if tokens.start != end:
             tokens.expected("`,` or `;`")
         return operands

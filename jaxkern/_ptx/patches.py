@@ -77,12 +77,21 @@ def _readers(flow: Flow, parameter: Variable) -> Iterator[Instruction]:
     """The loads from the parameter, and the instructions that give it a generic address."""
     for use in flow.follow([parameter.name], _offsets):
         instruction = use.instruction
-        is_load = instruction.opcode == "ld" and isinstance(use.operand, Address)
-        is_cast = instruction.opcode == "cvta" and instruction.modifiers[1:] == ("u64",)
-        if (is_load or is_cast) and space(instruction) == "param":
+        if _is_reader(instruction):
             yield instruction
         elif not (_offsets(use) or instruction.opcode == "setp"):
             raise Unrewritable(f"the address of `{parameter.name}` goes to `{instruction.opcode}`")
+
+
+def _is_reader(instruction: Instruction) -> bool:
+    match instruction.opcode, space(instruction), instruction.operands:
+        case "ld", "param", (Name(), Address()):
+            return True
+        case "ld", "param", (Vector(items), Address()):
+            return all(isinstance(item, Name) for item in items)
+        case "cvta", "param", (Name(), Name()):
+            return instruction.modifiers[1:] == ("u64",)
+    return False
 
 
 def _guarded(code: Code, instruction: Instruction, text: str) -> str:
@@ -94,7 +103,7 @@ def _guarded(code: Code, instruction: Instruction, text: str) -> str:
 
 
 def _patch_load(code: Code, load: Instruction, patches: list[Patch]) -> None:
-    result, address = load.operands[:2]
+    result, address = load.operands
     assert isinstance(address, Address)
     size, lanes = access(load)
     is_direct = address.base == patches[0].parameter.name
