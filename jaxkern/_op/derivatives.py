@@ -51,7 +51,7 @@ class Operation:
         self.body = Staged(
             lambda xs: call.body(function, call.unflatten(xs)), leaves, call.leaf_names, call.name
         )
-        self.outputs = Layout.of(self.body.tree, self.body.avals, "output")
+        self.outputs: Layout = Layout.of(self.body.tree, self.body.avals, "output")
 
     def __call__(self, operands: Leaves) -> Leaves:
         if not (self.rules.fwd or self.rules.jvp):
@@ -73,6 +73,7 @@ class Operation:
             self.rules.reference
             and self._linear_functions(self._reference, self._transpose_reference, argnums, masks),
             frozenset(self.body.effects),
+            opaque=self._is_closed(operands),
         )
         slots = [[x if m else None for x, m in zip(operands, mask, strict=True)] for mask in masks]
         fixed = [None if any(ms) else x for x, *ms in zip(operands, *masks, strict=True)]
@@ -186,7 +187,10 @@ class Operation:
         ]
         derivable = bool(rules.jvp or rules.transposes or rules.reference)
         form = Form(
-            self.call.name, [forward, backward], rules.reference and portable, opaque=derivable
+            self.call.name,
+            [forward, backward],
+            rules.reference and portable,
+            opaque=derivable and self._is_closed(operands),
         )
         out_avals = forms.tangent_avals(self.outputs.avals)
         kept = operands if derivable else [None] * count
@@ -212,7 +216,7 @@ class Operation:
             leaves, tree = jax.tree.flatten(residuals)
             mask = [isinstance(leaf, jax.Array) for leaf in leaves]
             others = [None if m else leaf for leaf, m in zip(leaves, mask, strict=True)]
-            rebuild = lambda arrays: tree.unflatten(scatter(arrays, mask, others))  # noqa: E731
+            rebuild = lambda xs: jax.tree.unflatten(tree, scatter(xs, mask, others))  # noqa: E731
             return outs + [leaf for leaf, m in zip(leaves, mask, strict=True) if m]
 
         results = self._or_reference(run, operands) if self.rules.reference else run(operands)
@@ -263,6 +267,10 @@ class Operation:
             )
         given = tuple(None if a.omitted else ct for a, ct in zip(dynamic, result, strict=True))
         return self.inputs.derivatives(given, "cotangent", origin)
+
+    def _is_closed(self, operands: Leaves) -> bool:
+        """Whether no outer traced value is in use, which would be gone when the op is lowered."""
+        return len(operands) == len(self.inputs.avals)
 
     def _arguments(self, operands: Leaves) -> tuple[Any, ...]:
         return self.call.unflatten(operands[: len(self.inputs.avals)])

@@ -13,6 +13,7 @@ import jax
 from jax.extend import core
 
 from jaxkern._errors import ArgumentError, Error
+from jaxkern._op import closures
 from jaxkern._op.definition import Definition
 from jaxkern._op.derivatives import Function, Rules
 
@@ -29,7 +30,7 @@ class Op:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
-            return self._jitted(*args, **kwargs)
+            return self._call(*args, **kwargs)
         except (TypeError, ValueError) as error:
             if not isinstance(error, Error):
                 _explain(self._definition, args, kwargs)
@@ -121,6 +122,9 @@ class Op:
         traced.__name__ = definition.name
         self._definition = definition
         self._jitted = jax.jit(traced, static_argnames=definition.static_argnames)
+        # Rules are traced late, when a jitted function can no longer take in outer traced values.
+        is_local = definition.rules and closures.hold_tracers(definition.functions())
+        self._call = traced if is_local else self._jitted
 
     def _require_callables(self, method: str, *rules: Any) -> None:
         for rule in rules:

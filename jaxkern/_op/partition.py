@@ -73,12 +73,3 @@ def _check_sharding(op: str, name: str, leaf: Any, allowed: PartitionSpec) -> No
                 "axis 0 of the arguments in batch_argnames is partitioned, all in the same way.\n"
                 "  Call the op inside jax.shard_map, or gather that axis with jax.sharding.reshard."
             )
-
-
-def make_varying(arrays: Leaves) -> Leaves:
-    """Makes the arrays vary over the same manual axes."""
-    varying = [jax.typeof(x).manual_axis_type.varying for x in arrays]
-    missing = [tuple(sorted(frozenset().union(*varying) - axes)) for axes in varying]
-    return [
-        jax.lax.pcast(x, m, to="varying") if m else x for x, m in zip(arrays, missing, strict=True)
-    ]
