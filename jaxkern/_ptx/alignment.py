@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterator
 
-from jaxkern._ptx.flow import Flow, Use, access, find_entry, identity, reachable, space
+from jaxkern._ptx.flow import Flow, Use, access, find_entry, identity, names, reachable, space
 from jaxkern._ptx.parser import parse
 from jaxkern._ptx.syntax import Address, Function, Instruction, Name, Variable, Vector
 
@@ -40,7 +40,7 @@ def _needs(flow: Flow, parameter: Variable, offset: int, untracked: int) -> Iter
         for lane, item in enumerate(result.items if isinstance(result, Vector) else [result]):
             start = address.offset + lane * size
             if isinstance(item, Name) and offset - size < start < offset + 8:
-                registers.append(identity(instruction.scope, item.name))
+                registers += [identity(instruction.scope, name) for name in names(item)]
                 yield 1 if (start, size) == (offset, 8) else untracked
     for use in flow.follow(registers, _passes):
         instruction = use.instruction

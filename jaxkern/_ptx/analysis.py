@@ -8,9 +8,12 @@ from jaxkern._ptx.alignment import alignments as alignments
 from jaxkern._ptx.flow import (
     Flow,
     Use,
-    body_words,
+    body,
+    declarations,
     find_entry,
     has_result,
+    identity,
+    opcodes,
     reachable,
     references,
 )
@@ -52,19 +55,22 @@ def bounds(ptx: str, symbol: str) -> Bounds:
     module = parse(ptx)
     entry = find_entry(module, symbol)
     functions, variables = reachable(module, entry)
-    used: set[str] = set()
-    for function in functions:
-        used |= body_words(module, function)
-        variables += _own_variables(function)
+    variables += _own_variables(functions)
     limit = extent(entry, "maxntid")
     return Bounds(
         math.prod(limit) if limit else None,
         extent(entry, "reqntid"),
         extent(entry, "reqnctapercluster"),
         layout_size(v for v in variables if v.space == "shared"),
-        # `grid.sync()` traps unless the driver has left a workspace in these registers.
-        {"%envreg1", "%envreg2", "trap", "atom"} <= used,
+        _syncs_grid(module, functions),
     )
+
+
+def _syncs_grid(module: Module, functions: list[Function]) -> bool:
+    """`grid.sync()` counts arrivals in a workspace that `%envreg1` points to, and traps if none."""
+    if not any("%envreg1" in body(module, function) for function in functions):
+        return False
+    return {"trap", "atom"} <= set().union(*map(opcodes, functions))
 
 
 def extent(function: Function, directive: str) -> Extent | None:
@@ -86,18 +92,16 @@ def writes_variables(ptx: str, symbol: str) -> bool:
     """Whether the kernel may write a `__device__` variable."""
     module = parse(ptx)
     functions, variables = reachable(module, find_entry(module, symbol))
-    for function in functions:
-        variables += _own_variables(function)
+    variables += _own_variables(functions)
     writable = {
         v.name for v in variables if v.space == "global" and not v.name.startswith(_CONSTANTS)
     }
     holders = _holders(variables, writable)
-    return any(_writes(module, function, writable, holders) for function in functions)
+    return bool(writable) and any(_writes(function, writable, holders) for function in functions)
 
 
-def _own_variables(function: Function) -> list[Variable]:
-    declarations = (d for scope in function.scopes for d in scope.names.values())
-    return [d for d in declarations if isinstance(d, Variable)]
+def _own_variables(functions: list[Function]) -> list[Variable]:
+    return [d for function in functions for d in declarations(function) if isinstance(d, Variable)]
 
 
 def _holders(variables: list[Variable], targets: set[str]) -> set[str]:
@@ -115,14 +119,17 @@ def _holders(variables: list[Variable], targets: set[str]) -> set[str]:
     return holders
 
 
-def _writes(module: Module, function: Function, writable: set[str], holders: set[str]) -> bool:
-    mentioned = body_words(module, function) & (writable | holders)
-    if not mentioned:
-        return False
+def _writes(function: Function, writable: set[str], holders: set[str]) -> bool:
     flow = Flow(function)
-    named = [key for key in flow.uses if (key[1] if isinstance(key, tuple) else key) in mentioned]
+    named = [key for key in flow.uses if key in writable or key in holders]
+    named += [
+        identity(scope, variable.name)
+        for scope in function.scopes[1:]
+        for variable in scope.names.values()
+        if isinstance(variable, Variable) and variable.space == "global"
+    ]
     # What is loaded from a holder may be the address of another variable.
-    through_loads = bool(mentioned & holders)
+    through_loads = not holders.isdisjoint(named)
 
     def passes(use: Use) -> bool:
         return through_loads if use.is_address else use.instruction.opcode != "setp"

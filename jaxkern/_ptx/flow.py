@@ -9,6 +9,7 @@ from jaxkern._errors import CompileError
 from jaxkern._ptx.syntax import (
     TYPE_SIZES,
     Address,
+    Declaration,
     Element,
     Function,
     Group,
@@ -19,6 +20,7 @@ from jaxkern._ptx.syntax import (
     Pair,
     Reference,
     Scope,
+    Targets,
     Variable,
     Vector,
 )
@@ -35,13 +37,37 @@ def find_entry(module: Module, symbol: str) -> Function:
     return entry
 
 
-def words(text: str) -> set[str]:
-    return set(_WORD.findall(text))
+def body(module: Module, function: Function) -> str:
+    return module.text[function.body_start : function.span[1]]
 
 
-def body_words(module: Module, function: Function) -> set[str]:
-    """Every name that the function's instructions and tables mention, among other words."""
-    return words(module.text[function.body_start : function.span[1]])
+def opcodes(function: Function) -> set[str]:
+    return {instruction.opcode for instruction in function.instructions}
+
+
+def declarations(function: Function) -> Iterator[Declaration]:
+    return (declaration for scope in function.scopes for declaration in scope.names.values())
+
+
+def mentions(module: Module, function: Function) -> set[str]:
+    """The module's functions, aliases and variables that the function names."""
+    tables = (module.functions, module.aliases, module.variables)
+    words = set(_WORD.findall(body(module, function)))
+    candidates = {word for table in tables for word in words & table.keys()}
+    if not candidates:
+        return candidates
+    # A word may also be an opcode, or a name of the function's own.
+    operands = {
+        (each.scope, operand) for each in function.instructions for operand in each.operands
+    }
+    found = {
+        name
+        for scope, operand in operands
+        for name in names(operand)
+        if name in candidates and scope.find(name) is None
+    }
+    listed = (name for d in declarations(function) if isinstance(d, Targets) for name in d.names)
+    return found | candidates.intersection(listed)
 
 
 def references(variable: Variable) -> set[str]:
@@ -56,7 +82,7 @@ def reachable(module: Module, entry: Function) -> tuple[list[Function], list[Var
         if name in module.aliases:
             found = {module.aliases[name]}
         elif name in module.functions:
-            found = body_words(module, module.functions[name])
+            found = mentions(module, module.functions[name])
         else:
             found = references(module.variables[name]) if name in module.variables else set()
         pending.extend(found - seen)
@@ -84,12 +110,12 @@ def access(instruction: Instruction) -> tuple[int, int]:
 
 
 def names(operand: Operand) -> Iterator[str]:
+    """Without selectors such as `.x`."""
     match operand:
         case Name(name):
-            yield name
+            yield name.partition(".")[0]
         case Address(base, _, rest):
-            yield from [base] if base else []
-            yield from names(Vector(rest))
+            yield from names(Vector((Name(base), *rest) if base else rest))
         case Element(array, at):
             yield array
             yield from names(at)
@@ -102,7 +128,6 @@ def names(operand: Operand) -> Iterator[str]:
 
 def identity(scope: Scope, name: str) -> Hashable:
     """What tells a name from its namesakes in other scopes: the name itself, if it is outermost."""
-    name = name.partition(".")[0]
     found = scope.find(name) if scope.parent else None
     return (found[0], name) if found and found[0].parent else name
 

@@ -16,7 +16,7 @@ from jaxkern._ptx.analysis import extent, layout_size, writes_variables
 from jaxkern._ptx.code import Code
 from jaxkern._ptx.code import Unrewritable as Unrewritable
 from jaxkern._ptx.conversions import load_converted
-from jaxkern._ptx.flow import body_words, find_entry, reachable, references, words
+from jaxkern._ptx.flow import find_entry, mentions, opcodes, reachable, references
 from jaxkern._ptx.parser import parse
 from jaxkern._ptx.patches import Edit, Patch, apply_patches, read_parameter
 from jaxkern._ptx.syntax import Function, Module, Variable
@@ -93,19 +93,15 @@ def _other_entries(module: Module, entry: Function) -> Iterator[Edit]:
     """Drops the other kernels, unless debug information or an address refers to them."""
     used: set[str] = set()
     for function in module.functions.values():
-        used |= body_words(module, function)
+        used |= mentions(module, function)
     for variable in module.variables.values():
         used |= references(variable)
     if entry.name in used:
         raise Unrewritable("the kernel's address is taken on the device")
-    if all(name == ".debug_str" or _is_empty(module, span) for name, span in module.sections):
+    if all(name != ".debug_info" for name, _ in module.sections):
         for function in module.functions.values():
             if function.is_entry and function is not entry and function.name not in used:
                 yield function.span, ""
-
-
-def _is_empty(module: Module, section: tuple[int, int]) -> bool:
-    return not words(module.text[section[0] : section[1]].partition("{")[2])
 
 
 def _header(entry: Function, added: list[Variable], max_threads: int | None) -> Iterator[Edit]:
@@ -128,7 +124,7 @@ def _hide_dimension(module: Module, entry: Function, dimension: int) -> Iterator
     for function in reachable(module, entry)[0]:
         if function.is_entry and function is not entry:
             raise Unrewritable("the kernel launches another")
-        if "clusterlaunchcontrol" in body_words(module, function):
+        if "clusterlaunchcontrol" in opcodes(function):
             raise Unrewritable("the kernel takes over other blocks with `clusterlaunchcontrol`")
         for match in _GRID_REGISTER.finditer(module.text, function.body_start, function.span[1]):
             if match[2] is None:

@@ -1,7 +1,5 @@
 """What parsed PTX is made of. Names of types, spaces and modifiers carry no leading dot."""
 
-from __future__ import annotations
-
 import math
 from typing import NamedTuple
 
@@ -34,7 +32,7 @@ class Address(NamedTuple):
 
     base: str | None
     offset: int = 0
-    rest: tuple[Operand, ...] = ()
+    rest: "tuple[Operand, ...]" = ()
 
 
 class Element(NamedTuple):
@@ -47,20 +45,20 @@ class Element(NamedTuple):
 class Vector(NamedTuple):
     """`{a, b}`"""
 
-    items: tuple[Operand, ...]
+    items: "tuple[Operand, ...]"
 
 
 class Group(NamedTuple):
     """`(a, b)`: the results or the arguments of a call."""
 
-    items: tuple[Operand, ...]
+    items: "tuple[Operand, ...]"
 
 
 class Pair(NamedTuple):
     """`a|b`: two results."""
 
-    first: Operand
-    second: Operand
+    first: "Operand"
+    second: "Operand"
 
 
 # An integer literal or constant expression is a Python int, from -2**63 to 2**64 - 1.
@@ -126,13 +124,13 @@ class Scope:
 
     __slots__ = ("depth", "families", "names", "parent")
 
-    def __init__(self, parent: Scope | None = None) -> None:
+    def __init__(self, parent: "Scope | None" = None) -> None:
         self.parent = parent
         self.depth: int = parent.depth + 1 if parent else 0
         self.names: dict[str, Declaration] = {}
         self.families: dict[str, Variable] = {}
 
-    def find(self, name: str) -> tuple[Scope, Declaration] | None:
+    def find(self, name: str) -> "tuple[Scope, Declaration] | None":
         """Where and how the function declares `name`; None for the module's and built-in names.
 
         The scope and the name together identify a register.
@@ -156,7 +154,7 @@ class Location(NamedTuple):
     file: int  # A key of `Module.files`.
     line: int
     column: int
-    inlined_at: Location | None = None
+    inlined_at: "Location | None" = None
 
 
 class Instruction(NamedTuple):
