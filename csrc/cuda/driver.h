@@ -8,21 +8,31 @@
 namespace jaxkern::cuda {
 
 #define JAXKERN_DRIVER_FUNCTIONS(X) \
+  X(cuCtxGetCurrent)                \
   X(cuCtxPopCurrent)                \
   X(cuCtxPushCurrent)               \
   X(cuFuncGetAttribute)             \
   X(cuFuncSetAttribute)             \
   X(cuGetErrorName)                 \
   X(cuGetErrorString)               \
+  X(cuGraphDestroy)                 \
+  X(cuGraphGetNodes)                \
   X(cuKernelGetFunction)            \
   X(cuLaunchKernelEx)               \
   X(cuLibraryGetGlobal)             \
   X(cuLibraryGetKernel)             \
   X(cuLibraryLoadData)              \
   X(cuLibraryUnload)                \
+  X(cuMemAlloc)                     \
+  X(cuMemFree)                      \
   X(cuMemcpyDtoDAsync)              \
+  X(cuStreamBeginCapture)           \
+  X(cuStreamCreate)                 \
+  X(cuStreamDestroy)                \
+  X(cuStreamEndCapture)             \
   X(cuStreamGetCtx)                 \
-  X(cuTensorMapEncodeTiled)
+  X(cuTensorMapEncodeTiled)         \
+  X(cuThreadExchangeStreamCaptureMode)
 
 struct DriverApi {
 #define JAXKERN_DECLARE(name) decltype(&::name) name;
