@@ -1,0 +1,189 @@
+"""Builds one kernel of a source: its images, its signature and its variables."""
+
+from __future__ import annotations
+
+import dataclasses
+import re
+from collections.abc import Iterator, Mapping
+
+from jaxkern._compile import cache, nvrtc, probe, storage, toolchain
+from jaxkern._compile.base import INTERPRETER_ARCH, Compiled
+from jaxkern._compile.program import Program, errors_in, is_in_request
+from jaxkern._compile.source import Source
+from jaxkern._errors import CompileError
+from jaxkern._source.tokens import split
+from jaxkern._types import CType, Kind, Parameter, Variable
+
+_NEWER_TARGETS = ("90a", "100a")
+# What a newer target has is named like this, or tested for through __CUDA_ARCH__.
+_NEWER_FEATURES = (
+    r"(?i)cluster|__CUDA_ARCH|sm_?\d\d|compute_\d\d|ptx|barrier|atomic|cooperative|_sync"
+)
+
+
+def kernel(
+    source: Source, arch: str, name: str, expression: str, variables: Mapping[str, str]
+) -> Compiled:
+    """The kernel `name`, whose `expression` adds the template arguments, from the cache or anew.
+
+    `variables` maps the names that the caller knows variables by to their qualified names.
+    """
+    program = Program(source, arch, " ".join((expression, *variables.values())))
+    entry = program.entry_name(expression, "kernel", expression, dict(variables))
+    return storage.loads(
+        cache.fetch(entry, lambda: storage.dumps(_build(program, name, expression, variables)))
+    )
+
+
+def _build(program: Program, name: str, expression: str, variables: Mapping[str, str]) -> Compiled:
+    is_virtual = program.arch.startswith("compute")
+    questions = [expression, probe.function_types(expression)]
+    questions += [
+        q
+        for variable in variables.values()
+        for q in (f"&{variable}", probe.variable_type(variable))
+    ]
+    has_lines = is_virtual and "--device-debug" not in program.source.flags.nvrtc
+    outputs = ["PTX"] if is_virtual else ["PTX", "CUBIN"]
+    result = program.run(questions, outputs, ["--generate-line-info"] * has_lines)
+    if not result.ok:
+        raise program.failure(
+            result, f"compile {expression}", [*_advise(program, result, expression)]
+        )
+    symbol, types, *answers = result.names
+    ptx, sources = _relocated(program, probe.strip(_text(result)))
+    return Compiled(
+        name=expression,
+        symbol=symbol,
+        arch=program.arch,
+        signature=_signature(program, name, expression, probe.read_types(types)[1:]),
+        ptx=ptx,
+        cubin=result.outputs.get("CUBIN"),
+        log=program.log(result),
+        sources=sources,
+        variables=tuple(
+            Variable(variable, address, probe.read_types(answer)[0])
+            for variable, address, answer in zip(
+                variables, answers[::2], answers[1::2], strict=True
+            )
+        ),
+        ptxas_options=program.source.flags.ptxas,
+        assumes_aligned=any("assume_aligned" in file.text for file in program.scan.files),
+    )
+
+
+def _text(result: nvrtc.Result) -> str:
+    return result.outputs["PTX"].rstrip(b"\0").decode(errors="replace")
+
+
+def _relocated(program: Program, ptx: str) -> tuple[str, tuple[tuple[str, str], ...]]:
+    """The PTX without this machine's folders in its file names, and the user's files it names."""
+    texts = {file.name: file.text for file in program.scan.files}
+    longest_first = sorted(texts, key=len, reverse=True)
+    used = []
+
+    def rename(match: re.Match[str]) -> str:
+        path = "/" + match[2]
+        name = next((name for name in longest_first if path.endswith("/" + name)), None)
+        if name is None or _is_in_toolkit(match[2]):
+            name = "<cuda>/" + re.sub(
+                r"^.*?/(include/cccl|include|jaxkern)/(?!.*/include/)|^.*/", "", path
+            )
+        else:
+            used.append((name, texts[name]))
+        return f'{match[1]}"{name}"'
+
+    return re.sub(r'^(\s*\.file\s+\d+\s+)"(.*)".*', rename, ptx, flags=re.MULTILINE), tuple(used)
+
+
+def _is_in_toolkit(path: str) -> bool:
+    return path.startswith(tuple(folder + "/" for folder in toolchain.headers().folders))
+
+
+def _signature(
+    program: Program, name: str, expression: str, types: list[CType]
+) -> tuple[Parameter, ...]:
+    """Plain names are read from the text. Any others, and layouts, take a debug compilation."""
+    names = program.scan.parameter_names(name)
+    has_struct = any(ctype.kind is Kind.STRUCT for ctype in types)
+    if names is not None and len(names) == len(types) and not has_struct:
+        return tuple(map(Parameter, names, types))
+    from jaxkern._compile import dwarf
+
+    result = program.run([expression], ["PTX"], ["--device-debug"])
+    if not result.ok:
+        raise program.failure(result, f"compile {expression} with debug information")
+    described = dwarf.parameters(_text(result), result.names[0])
+    if [ctype.size for _, ctype in described] != [ctype.size for ctype in types]:
+        raise CompileError(
+            f"The parameters of {expression} have other sizes when it is compiled with -G, which "
+            "jaxkern does to read their layout. Keep them independent of __CUDACC_DEBUG__."
+        )
+    names = [name for name, _ in described]
+    return tuple(
+        Parameter(name * (names.count(name) == 1), dataclasses.replace(ctype, fields=full.fields))
+        for ctype, (name, full) in zip(types, described, strict=True)
+    )
+
+
+def _advise(program: Program, result: nvrtc.Result, expression: str) -> Iterator[str]:
+    errors = errors_in(result.log)
+    if errors and all(map(is_in_request, errors)) and expression.endswith(">"):
+        yield "Check the template arguments against the kernel's declaration."
+    texts = (result.log, *(file.text for file in program.scan.files))
+    if program.arch != INTERPRETER_ARCH or not any(re.search(_NEWER_FEATURES, t) for t in texts):
+        return
+    for target in _NEWER_TARGETS:
+        if Program(program.source, f"compute_{target}", program.wanted).run([expression], []).ok:
+            yield (
+                f"It compiles for sm_{target}, so it needs a newer GPU than the CPU backend "
+                f'interprets. To compile or lower it here, use jk.options(arch="sm_{target}"). To '
+                "run without a GPU, give its op a `reference` and set use_reference=True in "
+                "jk.options."
+            )
+            return
+
+
+def prototype(
+    source: Source, arch: str, name: str, expression: str
+) -> tuple[CType, tuple[Parameter, ...]]:
+    """The result type and the parameters of any function. Structs come without their fields."""
+    program = Program(source, arch, expression)
+    result, *types = probe.read_types(
+        _ask(program, expression, probe.function_types(expression), f"compile {expression}")
+    )
+    names = program.scan.parameter_names(name) or []
+    return result, tuple(
+        map(Parameter, names if len(names) == len(types) else [""] * len(types), types)
+    )
+
+
+def evaluate(source: Source, arch: str, expression: str) -> bool | int | float:
+    """The value of a constant expression."""
+    epilogue = f"static constexpr auto __jk_value = ({' '.join(split(expression))});\n"
+    program = Program(source, arch, expression, epilogue)
+    what = f"evaluate `{expression}` as a constant number"
+    return probe.read_constant(_ask(program, "constant", probe.constant("__jk_value"), what))
+
+
+def _ask(program: Program, label: str, question: str, what: str) -> str:
+    def answer() -> bytes:
+        result = program.run([question], [])
+        if not result.ok:
+            raise program.failure(result, what)
+        return result.names[0].encode()
+
+    return cache.fetch(program.entry_name(label, "answer", question), answer).decode()
+
+
+def lto_ir(source: Source, arch: str) -> bytes:
+    """The source's device functions as relocatable LTO IR, without its kernels."""
+    program = Program(source, arch, source.after)
+
+    def make() -> bytes:
+        result = program.run([], ["LTOIR"], ["--dlink-time-opt", "--relocatable-device-code=true"])
+        if not result.ok:
+            raise program.failure(result, "compile the device functions")
+        return result.outputs["LTOIR"]
+
+    return cache.fetch(program.entry_name("functions", "ltoir"), make)

@@ -1,0 +1,134 @@
+"""Translates nvcc's command line for NVRTC."""
+
+from __future__ import annotations
+
+import os
+import re
+import shlex
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from jaxkern._errors import CompileError
+
+# Each option by its short name, with its long one. `=` marks those that take a value.
+_PASSED = """
+    use_fast_math G:device-debug lineinfo:generate-line-info restrict w:disable-warnings ftz=
+    extra-device-vectorization prec-div= prec-sqrt= fmad= maxrregcount= dopt= Ofc:Ofast-compile=
+    diag-suppress= diag-warn= diag-error= opt-info:optimization-info= split-compile= no-cache
+    device-int128 device-float128 builtin-move-forward= builtin-initializer-list= minimal
+    jump-table-density= device-stack-protector= no-err-no:no-display-error-number
+"""
+_IGNORED = """
+    O:optimize= g:debug pg:profile c:compile dc:device-c dw:device-w shared cubin ptx fatbin m64
+    m:machine= x= o:output-file= l:library= L:library-path= t:threads= v:verbose keep keep-dir=
+    arch:gpu-architecture= code:gpu-code= gencode:generate-code= rdc:relocatable-device-code=
+    ccbin:compiler-bindir= Xcompiler:compiler-options= Xlinker:linker-options= Xcudafe= Xfatbin=
+    Xnvlink:nvlink-options= cudart= cudadevrt= default-stream= expt-relaxed-constexpr
+    extended-lambda expt-extended-lambda default-device:device-as-default-execution-space
+    allow-unsupported-compiler forward-unknown-to-host-compiler forward-unknown-to-host-linker
+    Wno-deprecated-gpu-targets Wno-deprecated-declarations Wreorder Wall Wextra fPIC fopenmp
+    src-in-ptx:source-in-ptx err-no:display-error-number dlto:dlink-time-opt compress-mode=
+    ftemplate-backtrace-limit= ftemplate-depth= static-global-template-stub= Werror= use-local-env
+    MD:generate-dependencies-with-compile MMD MF:dependency-output= pch frandom-seed=
+"""
+_TRANSLATED = """
+    D:define-macro= U:undefine-macro= I:include-path= isystem:system-include= include:pre-include=
+    std= Xptxas:ptxas-options= res-usage:resource-usage
+"""
+# Options that touch their value. A mistake such as -lineinf is not taken for a library.
+_ATTACHED = r"(?s)-([DUIL].+|[Ot]\d+|Ofast|l(m|dl|rt|pthread|(cu|nv|nccl|mpi|gomp).*))"
+_FOR_PTXAS = {"maxrregcount", "fmad", "Ofast-compile"}
+
+
+class _Option(NamedTuple):
+    name: str
+    takes_value: bool
+    group: str
+
+
+def _table() -> dict[str, _Option]:
+    table: dict[str, _Option] = {}
+    for group in (_PASSED, _IGNORED, _TRANSLATED):
+        for item in group.split():
+            names = item.rstrip("=").split(":")
+            table |= dict.fromkeys(names, _Option(names[-1], item[-1] == "=", group))
+    return table | {"use-fast-math": table["use_fast_math"]}
+
+
+_OPTIONS = _table()
+
+
+class Flags(NamedTuple):
+    """What a command line asks for. `macros` maps a name to its text, or to None for `-U`."""
+
+    nvrtc: tuple[str, ...]
+    ptxas: tuple[str, ...]
+    macros: dict[str, str | None]
+    folders: tuple[str, ...]
+    includes: tuple[str, ...]
+
+
+def translate(options: Iterable[str]) -> Flags:
+    """Sorts nvcc's or NVRTC's options by who needs them. Unknown ones are refused."""
+    standard, nvrtc, ptxas, folders, includes = "c++17", [], [], [], []
+    macros: dict[str, str | None] = {}
+    for option, value in _parse(options):
+        if option.group is _PASSED:
+            nvrtc.append(f"--{option.name}={value}" if option.takes_value else f"--{option.name}")
+            ptxas += nvrtc[-1:] * (option.name in _FOR_PTXAS)
+        elif option.name == "define-macro":
+            name, equals, text = value.partition("=")
+            macros[name] = text if equals else "1"
+        elif option.name == "undefine-macro":
+            macros[value] = None
+        elif option.name in ("include-path", "system-include"):
+            folders.append(os.path.abspath(os.path.expanduser(value)))
+        elif option.name == "pre-include":
+            includes.append(os.path.abspath(value) if os.path.isfile(value) else value)
+        elif option.name == "std":
+            # CUDA's own library needs C++17, which accepts the code of the older dialects.
+            standard = re.sub(r"\+\+(03|11|14|1z)$", "++17", value.replace("gnu", "c"))
+        elif option.name in ("ptxas-options", "resource-usage"):
+            words = re.findall(r"[^\s,\"']+", value or "-v")
+            nvrtc += [f"--ptxas-options={word}" for word in words]
+            ptxas += words
+    return Flags(
+        (f"--std={standard}", *nvrtc), tuple(ptxas), macros, tuple(folders), tuple(includes)
+    )
+
+
+def _parse(options: Iterable[str]) -> Iterator[tuple[_Option, str]]:
+    words = iter([word for option in options for word in _split(option)])
+    for word in words:
+        name, equals, value = word.lstrip("-").partition("=")
+        if name not in _OPTIONS and re.fullmatch(_ATTACHED, word):
+            name, equals, value = word[1], "=", word[2:]
+        option = _OPTIONS.get(name) if word[:1] == "-" else None
+        if option is None:
+            raise CompileError(_unknown(word, name))
+        if option.takes_value and not equals:
+            value = next(words, "")
+        if option.takes_value != bool(value):
+            raise CompileError(f"The option {word!r} takes {'a' if not value else 'no'} value.")
+        yield option, value
+
+
+def _split(option: str) -> list[str]:
+    """An item may hold several words, unless it is one option with spaces in its value."""
+    is_last = not re.search(r"\s--?[A-Za-z]\S", option)
+    if not option.lstrip().startswith("-") or (re.match(r"-[DI]\S", option) and is_last):
+        return [option] if option.strip() else []
+    if re.match(r"(-Xptxas|--ptxas-options|-Xcompiler|--compiler-options)=", option):
+        return [option]
+    try:
+        return shlex.split(option)
+    except ValueError as error:
+        raise CompileError(f"Cannot read the option {option!r}: {error}.") from None
+
+
+def _unknown(word: str, name: str) -> str:
+    import difflib
+
+    close = difflib.get_close_matches(name, _OPTIONS, n=1)
+    advice = f"Did you mean -{close[0]}?" if close else "Remove it."
+    return f"The option {word!r} is not one of nvcc's or NVRTC's that jaxkern knows. {advice}"

@@ -1,0 +1,90 @@
+"""One call of NVRTC, through cuda-python. The library is loaded at the first."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+from jaxkern._compile import toolchain
+from jaxkern._errors import ToolchainError
+
+MAIN_NAME = "jaxkern.cu"
+
+
+class Result(NamedTuple):
+    """`outputs` has the images that were asked for, and `names` the mangled name expressions."""
+
+    ok: bool
+    log: str
+    outputs: dict[str, bytes]
+    names: list[str]
+
+
+@functools.cache
+def _api() -> Any:
+    found = toolchain.nvrtc()
+    try:
+        # The bindings then use this copy, whose headers we chose, and it finds its built-ins.
+        for path in (*found.builtins, found.path):
+            ctypes.CDLL(path)
+        from cuda.bindings import nvrtc
+
+        _, *version = nvrtc.nvrtcVersion()
+    except (OSError, ImportError, RuntimeError) as error:
+        raise ToolchainError(
+            f"Cannot load NVRTC from {found.path}: {error}. "
+            f"Run: pip install --force-reinstall {toolchain.wheel('nvrtc')}"
+        ) from error
+    if version[0] != found.version[0]:
+        raise ToolchainError(
+            f"This process has loaded NVRTC {version[0]}.{version[1]}, but cuda-bindings is for "
+            f"CUDA {found.version[0]}. Install the packages of one CUDA version only."
+        )
+    return nvrtc
+
+
+def supported_architectures() -> list[int]:
+    """The compute capabilities that this NVRTC knows, such as 90."""
+    return list(_api().nvrtcGetSupportedArchs()[1])
+
+
+def run(
+    source: str,
+    headers: Mapping[str, str],
+    options: Sequence[str],
+    expressions: Sequence[str],
+    outputs: Sequence[str],
+) -> Result:
+    """Compiles `source`. `outputs` are among "PTX", "CUBIN", "LTOIR" and "TileIR"."""
+    api = _api()
+    texts, names = ([item.encode() for item in items] for items in (headers.values(), headers))
+    program = _checked(
+        api.nvrtcCreateProgram(source.encode(), MAIN_NAME.encode(), len(texts), texts, names)
+    )
+    try:
+        for expression in expressions:
+            _checked(api.nvrtcAddNameExpression(program, expression.encode()))
+        (status,) = api.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
+        log = _read(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
+        if status:
+            return Result(False, log or status.name, {}, [])
+        lowered = [_checked(api.nvrtcGetLoweredName(program, e.encode())) for e in expressions]
+        images = {kind: _read(program, kind) for kind in outputs}
+        return Result(True, log, images, [name.decode() for name in lowered])
+    finally:
+        api.nvrtcDestroyProgram(program)
+
+
+def _read(program: Any, kind: str) -> bytes:
+    buffer = bytearray(_checked(getattr(_api(), f"nvrtcGet{kind}Size")(program)))
+    if buffer:
+        _checked(getattr(_api(), f"nvrtcGet{kind}")(program, buffer))
+    return bytes(buffer)
+
+
+def _checked(result: tuple[Any, ...]) -> Any:
+    if result[0]:
+        raise ToolchainError(f"NVRTC at {toolchain.nvrtc().path} failed with {result[0].name}.")
+    return result[-1]

@@ -1,0 +1,160 @@
+"""Compiles a scanned source for one purpose, leaving out what NVRTC cannot take."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import os
+from collections.abc import Sequence
+
+from jaxkern._compile import cache, diagnostics, hints, nvrtc, probe, toolchain
+from jaxkern._compile.diagnostics import Diagnostic, Teller
+from jaxkern._compile.source import Source
+from jaxkern._errors import CompileError
+from jaxkern._source import standins
+from jaxkern._source.files import File
+from jaxkern._source.pruning import Pruner
+
+_MAX_ROUNDS = 50
+# The seed makes the names of anonymous namespaces the same in every process.
+_OPTIONS = ("--no-source-include", "--device-int128")
+_SEED = "--frandom-seed=0"
+
+
+class Program:
+    """`source` for `arch`, with all that the C++ text `wanted` needs, and then `epilogue`."""
+
+    def __init__(self, source: Source, arch: str, wanted: str, epilogue: str = "") -> None:
+        self.source, self.arch, self.wanted, self.epilogue = source, arch, wanted, epilogue
+        self.scan = source.scan(arch)
+
+    @functools.cached_property
+    def pruner(self) -> Pruner:
+        return self.scan.pruner(self.wanted)
+
+    @functools.cached_property
+    def _has_unmarked_code(self) -> bool:
+        return self.pruner.keeps_unmarked_functions()
+
+    def entry_name(self, label: str, kind: str, *facts: object) -> str:
+        """The name in the cache of something that is made from this program."""
+        texts = [text for file in self.scan.files for text in (file.name, file.text)]
+        links = self.scan.links()
+        tools = (toolchain.nvrtc().identity, toolchain.headers().identity, _own_digest())
+        facts += (self.arch, self.wanted, self.epilogue, self.source.flags.nvrtc, links, tools)
+        return cache.entry_name(f"{label}-{self.arch}", kind, *facts, *texts)
+
+    def run(
+        self, expressions: Sequence[str], outputs: Sequence[str], options: Sequence[str] = ()
+    ) -> nvrtc.Result:
+        """The result of the last attempt, which failed if nothing more could be dropped."""
+        for _ in range(_MAX_ROUNDS):
+            result = self._attempt(expressions, outputs, options)
+            if result.ok:
+                break
+            if not self._has_unmarked_code and "-default-device" in result.log:
+                self._has_unmarked_code = True
+            elif not self.pruner.drop_rejected(self._culprits(result.log)):
+                break
+        return result
+
+    def _attempt(
+        self, expressions: Sequence[str], outputs: Sequence[str], options: Sequence[str]
+    ) -> nvrtc.Result:
+        edits = self.pruner.edits()
+        headers = self.scan.texts(edits)
+        early, *others = (f'#include "{file.name}"\n' for file in self.scan.roots)
+        main = (
+            early
+            + self.scan.prelude(edits, self.wanted)
+            + "".join(others)
+            + probe.INCLUDE
+            + self.epilogue
+        )
+        headers.update(standins.closure([main, *headers.values()]))
+        folders = [f"-I{folder}" for folder in toolchain.headers().folders]
+        seed = [_SEED] * (toolchain.nvrtc().version >= (12, 9))
+        # This option also emits every constant of every header, so it is given only on demand.
+        options = [*options, *["--device-as-default-execution-space"] * self._has_unmarked_code]
+        arch = self.arch if "CUBIN" in outputs else self.arch.replace("sm_", "compute_")
+        options = [
+            f"--gpu-architecture={arch}",
+            *_OPTIONS,
+            *seed,
+            *self.source.flags.nvrtc,
+            *options,
+            *folders,
+        ]
+        return nvrtc.run(main, headers, options, expressions, outputs)
+
+    def _culprits(self, log: str) -> list[tuple[File, int, str]]:
+        """For each error, the outermost of the user's lines that led to it."""
+        files = {file.name: file for file in self.scan.files}
+        culprits = []
+        for error in errors_in(log):
+            name, line = error.places[-1]
+            if name in files:
+                culprits.append((files[name], line, error.message.partition(": ")[2]))
+        return culprits
+
+    def log(self, result: nvrtc.Result) -> str:
+        """The compiler's warnings about the user's files, and the list of what was dropped."""
+        # Folders and Python files are left out, so that the cache can serve any copy of the source.
+        names = [File(file.name, file.text, "") for file in self.scan.files]
+        teller = Teller(names, None, None)
+        lines = [
+            teller.tell(diagnostic)
+            for diagnostic in diagnostics.parse(result.log)
+            if (not diagnostic.file or diagnostic.file in teller.files)
+            and not self._is_our_doing(diagnostic)
+        ]
+        lines += [f"{file.name}:{line}: {what}" for file, line, what in self.pruner.report()]
+        return "\n".join(lines)
+
+    def _is_our_doing(self, diagnostic: Diagnostic) -> bool:
+        """Whether it calls something unused, which only what we dropped may have used."""
+        name = diagnostic.message.split('"')[1:2]
+        unused = "never referenced" in diagnostic.message and bool(self.pruner.dropped)
+        return unused and any(
+            d.name in name[0]
+            for d in self.scan.outline.declarations
+            if d.name and name and name[0].rpartition(":")[2].startswith(d.name)
+        )
+
+    def failure(self, result: nvrtc.Result, what: str, advice: Sequence[str] = ()) -> Exception:
+        """The error to raise for a failed `result`."""
+        errors = errors_in(result.log) or diagnostics.parse(result.log)
+        header = hints.missing_include(errors)
+        if header and (missing := toolchain.missing_header(header)):
+            return missing
+        # What follows the source fails whenever the source does, and says nothing more.
+        errors = [e for e in errors if not is_in_request(e)] or errors[:1]
+        main = self.scan.tree.main
+        teller = Teller(self.scan.files, None if main.label else main, self.source.origin)
+        advice = [*hints.advise(errors, self.scan, self.pruner, teller), *advice]
+        return CompileError(
+            "\n".join([f"Cannot {what} for {self.arch}.", teller.tell_errors(errors), *advice])
+        )
+
+
+def errors_in(log: str) -> list[Diagnostic]:
+    """The errors among a log's messages."""
+    return [diagnostic for diagnostic in diagnostics.parse(log) if diagnostic.is_error]
+
+
+def is_in_request(error: Diagnostic) -> bool:
+    """Whether an error is in what we appended to the source."""
+    return error.file in ("__nv_name_map", standins.FOLDER + "probe.h", nvrtc.MAIN_NAME)
+
+
+@functools.cache
+def _own_digest() -> str:
+    """A hash of jaxkern's own part in a compilation, so that no upgrade reads stale entries."""
+    digest = hashlib.sha256()
+    package = os.path.dirname(os.path.dirname(__file__))
+    for folder in ("_compile", "_source", "_source/include"):
+        for name in sorted(os.listdir(os.path.join(package, folder))):
+            if name.endswith((".py", ".h")):
+                with open(os.path.join(package, folder, name), "rb") as stream:
+                    digest.update(stream.read())
+    return digest.hexdigest()

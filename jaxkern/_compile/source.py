@@ -1,0 +1,142 @@
+"""A source with its macros and options, and what it declares for each target."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import os
+import re
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from jaxkern._compile import dtypes, toolchain
+from jaxkern._compile.diagnostics import Origin
+from jaxkern._compile.flags import Flags
+from jaxkern._errors import ArgumentError
+from jaxkern._source.files import File, Tree
+from jaxkern._source.scan import Scan
+from jaxkern._source.text import normalize
+
+Macros = dict[str, str | None]
+"""The text of each macro, or None to undefine it."""
+
+# These configure CUDA's headers. Others, like T or N, would break the stand-ins if they came first.
+_CONFIGURING = r"__|_CCCL|_CG_|NDEBUG$|CCCL_|CUB_|THRUST_|LIBCUDACXX_|CUDA_NO_"
+
+
+class Source:
+    """All that decides a compilation but the target. `before` and `after` surround the text."""
+
+    def __init__(
+        self,
+        tree: Tree,
+        flags: Flags,
+        macros: Macros,
+        origin: Origin | None,
+        before: str = "",
+        after: str = "",
+    ) -> None:
+        self.tree, self.flags, self.macros, self.origin = tree, flags, macros, origin
+        self.before, self.after = before, after
+        self._scans: dict[str, Scan] = {}
+
+    def scan(self, arch: str) -> Scan:
+        """The declarations for `arch`. A source that does not ask for the target is read once."""
+        found = self._scans.get("") or self._scans.get(arch)
+        if found is None:
+            found = Scan(self.tree, self._roots(), self._predefined(arch))
+            found = self._scans.setdefault(arch if depends_on_target(found) else "", found)
+        return found
+
+    def _roots(self) -> list[File]:
+        """The files to read in turn. The stand-ins go after the first."""
+        lines: tuple[list[str], list[str]] = ([], [])
+        for name, text in self.macros.items():
+            bare = name.partition("(")[0]
+            definition = "" if text is None else f"#define {name} {text}\n"
+            lines[not re.match(_CONFIGURING, name)].append(f"#undef {bare}\n{definition}\n")
+        includes = "".join(f'#include "{header}"\n' for header in self.flags.includes)
+        texts = {"settings": "".join(lines[0]), "defines": "".join(lines[1]) + includes}
+        texts |= {"before": self.before, "after": self.after}
+        own = [File(f"jaxkern/{n}", normalize(text), f"<{n}>") for n, text in texts.items()]
+        return [*own[:3], self.tree.main, own[3]]
+
+    def _predefined(self, arch: str) -> dict[str, object]:
+        number, suffix = re.findall(r"_(\d+)([af]?)", arch)[0]
+        major, minor = toolchain.nvrtc().version
+        year = self.flags.nvrtc[0][-2:]
+        macros: dict[str, object] = dict.fromkeys(("__CUDACC__", "__CUDACC_RTC__", "__NVCC__"), 1)
+        macros["__cplusplus"] = {"17": 201703, "20": 202002}.get(year, 202302)
+        macros |= {"__CUDACC_VER_MAJOR__": major, "__CUDACC_VER_MINOR__": minor}
+        macros |= dict.fromkeys(("CUDA_VERSION", "CUDART_VERSION"), major * 1000 + minor * 10)
+        macros["__CUDA_ARCH__"] = f"{number}0"
+        if suffix:
+            macros["__CUDA_ARCH_FAMILY_SPECIFIC__"] = f"{number}0"
+        if suffix == "a":
+            macros |= {
+                f"__CUDA_ARCH_FEAT_SM{number}_ALL": 1,
+                "__CUDA_ARCH_SPECIFIC__": f"{number}0",
+            }
+        return macros
+
+
+def depends_on_target(scan: Scan) -> bool:
+    """Whether the source mentions the macros that name the target."""
+    return any("__CUDA_ARCH" in file.text for file in scan.files)
+
+
+def checked_macros(defines: object) -> Macros:
+    """The user's `defines` as C++ text."""
+    if defines is None:
+        return {}
+    if not isinstance(defines, Mapping):
+        raise ArgumentError(f'defines must be a dict such as {{"TILE": 64}}, got {defines!r}.')
+    for name in defines:
+        if not isinstance(name, str) or not re.fullmatch(r"[A-Za-z_]\w*(\([\w ,.]*\))?", name):
+            raise ArgumentError(f"defines has the key {name!r}, which is not a macro's name.")
+    return {name: _macro_text(name, value) for name, value in sorted(defines.items())}
+
+
+def _macro_text(name: str, value: Any) -> str:
+    if getattr(value, "shape", None) == () and hasattr(value, "item"):
+        value = value.item()
+    if value is None or isinstance(value, numbers.Integral):
+        return str(1 if value is None else int(value))
+    if isinstance(value, float):
+        if math.isfinite(value):
+            return repr(value)
+        return "NAN" if math.isnan(value) else "INFINITY" if value > 0 else "(-INFINITY)"
+    if isinstance(value, str):
+        return " \\\n".join(line.rstrip("\\") for line in normalize(value).splitlines())
+    if isinstance(value, type) or (hasattr(value, "itemsize") and not hasattr(value, "dtype")):
+        import numpy as np
+
+        if np.dtype(value) != object:
+            return dtypes.spell(np.dtype(value).name)
+    raise ArgumentError(
+        f"The macro {name} must be a number, a bool, a dtype or C++ text, got {value!r}."
+    )
+
+
+def checked_strings(name: str, values: object) -> list[str]:
+    """The user's `options` or `include_dirs`. One string or path stands for a list of one."""
+    single = isinstance(values, str | os.PathLike)
+    items = [values] if single else [] if values is None else values
+    if isinstance(items, Iterable) and not isinstance(items, Mapping):
+        texts = [os.fspath(item) if isinstance(item, os.PathLike) else item for item in items]
+        if all(isinstance(text, str) and "\0" not in text for text in texts):
+            return texts
+    raise ArgumentError(f"{name} must be a list of strings, got {values!r}.")
+
+
+def checked_headers(headers: object) -> dict[str, str]:
+    """The user's `headers`."""
+    if headers is None:
+        return {}
+    if isinstance(headers, Mapping) and all(
+        isinstance(s, str) for item in headers.items() for s in item
+    ):
+        return dict(headers)
+    raise ArgumentError(
+        f"headers must map each include's name to its text, as strings, got {headers!r:.200}."
+    )

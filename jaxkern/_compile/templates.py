@@ -1,0 +1,171 @@
+"""Completes a kernel's template arguments from the dtypes of its arrays."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from jaxkern._compile import dtypes
+from jaxkern._compile.base import ArrayHint, DType, Hint
+from jaxkern._errors import ArgumentError
+from jaxkern._source.heads import Head, Slot
+from jaxkern._source.scan import Scan
+from jaxkern._source.tokens import join, split, split_list
+
+_MAX_DEPTH = 16
+_PARTS = {"complex64": "float32", "complex128": "float64"}
+
+Argument = DType | str
+_Pattern = tuple[str, ...]
+_Finding = tuple[str, str, str]  # a template parameter, its dtype, and the argument that says so
+
+
+def describe(name: str, head: Head) -> str:
+    """The template's name with its parameters."""
+    slots = (f"{join(slot.type)} {slot.name}".strip() for slot in head.template or ())
+    return f"{name}<{', '.join(slots)}>"
+
+
+def split_arguments(text: str) -> list[str]:
+    """The arguments in the text between a template's angle brackets."""
+    return [" ".join(tokens) for tokens in split_list(split(text))]
+
+
+def check_explicit(name: str, head: Head, arguments: Sequence[Argument]) -> None:
+    """Refuses too many arguments, and a type or a number in the place of the other."""
+    if head.template is None:
+        raise ArgumentError(f"{name} is not a template, so it takes no arguments in [...].")
+    if len(arguments) > len(head.template) and not any(slot.is_pack for slot in head.template):
+        raise ArgumentError(
+            f"{describe(name, head)} takes {len(head.template)} template arguments, "
+            f"but got {len(arguments)}."
+        )
+    for slot, argument in zip(head.template, arguments, strict=False):
+        is_value = isinstance(argument, str) and (
+            argument.lstrip("-(")[:1].isdigit() or argument in ("true", "false")
+        )
+        takes_value = slot.type[-1:] in (("int",), ("bool",), ("unsigned",), ("size_t",), ("auto",))
+        if (slot.is_type and is_value) or (takes_value and isinstance(argument, DType)):
+            got = argument if isinstance(argument, str) else f"the dtype {argument.name}"
+            wanted = "a dtype or a C++ type" if slot.is_type else "a value"
+            raise ArgumentError(
+                f"{describe(name, head)}: `{slot.name}` takes {wanted}, but got {got}."
+            )
+
+
+def check_complete(name: str, head: Head, given: int) -> None:
+    """Refuses a template that lacks an argument."""
+    lacking = [s for s in (head.template or ())[given:] if s.default is None and not s.is_pack]
+    if lacking:
+        names = ", ".join(f"`{slot.name or join(slot.type)}`" for slot in lacking)
+        example = ", ".join(
+            "jnp.float32" if s.is_type else s.name or "..."
+            for s in head.template or ()
+            if s.default is None
+        )
+        why = " Types are deduced only from the arrays of a launch, never from scalars."
+        raise ArgumentError(
+            f"{describe(name, head)} is a template, and nothing gives {names}."
+            f"{why * any(slot.is_type for slot in lacking)} "
+            f"Give the leading arguments in brackets: {name}[{example}]."
+        )
+
+
+def deduce(
+    scan: Scan,
+    name: str,
+    head: Head,
+    explicit: Sequence[Argument],
+    args: Sequence[Hint],
+    kwargs: Mapping[str, Hint],
+) -> tuple[Argument, ...]:
+    """The `explicit` arguments, then all up to the last one that the arrays give."""
+    open_ = (head.template or ())[len(explicit) :]
+    unknown = {slot.name for slot in open_ if slot.is_type}
+    found: dict[str, list[_Finding]] = {}
+    for index, slot in enumerate(head.slots):
+        named = args[index] if index < len(args) else kwargs.get(slot.name)
+        for hint in args[index:] if slot.is_pack else [named]:
+            pattern = tuple(token for token in slot.type if token != "...")
+            for finding in _match(scan, pattern, hint, slot.name or f"parameter {index + 1}", 0):
+                if finding[0] in unknown:
+                    found.setdefault(finding[0], []).append(finding)
+    arguments = list(explicit)
+    while found:
+        slot = open_[len(arguments) - len(explicit)]
+        if findings := found.pop(slot.name, None):
+            if not slot.is_pack:
+                _check_agreement(describe(name, head), findings)
+            arguments += [DType(f[1]) for f in (findings if slot.is_pack else findings[:1])]
+        elif slot.default is not None:
+            arguments.append(_default(scan, head, slot, arguments))
+        else:
+            break
+    check_complete(
+        name,
+        head._replace(
+            template=tuple(
+                s._replace(default=()) if s.name in found else s for s in head.template or ()
+            )
+        ),
+        len(arguments),
+    )
+    return tuple(arguments)
+
+
+def _check_agreement(template: str, findings: list[_Finding]) -> None:
+    parameter, dtype, where = findings[0]
+    for _, other, elsewhere in findings:
+        if other != dtype:
+            raise ArgumentError(
+                f"{template}: `{parameter}` is {dtype} according to `{where}`, but {other} "
+                f"according to `{elsewhere}`. Cast one of them with astype, or give the kernel a "
+                "type parameter for each."
+            )
+
+
+def _default(scan: Scan, head: Head, slot: Slot, earlier: Sequence[Argument]) -> str:
+    values = {s.name: spell(scan, a) for s, a in zip(head.template or (), earlier, strict=False)}
+    return " ".join(values.get(token, token) for token in slot.default or ())
+
+
+def spell(scan: Scan, argument: Argument) -> str:
+    """A template argument as C++ text for this source."""
+    return (
+        argument
+        if isinstance(argument, str)
+        else dtypes.spell(argument.name, pytorch=scan.uses_pytorch)
+    )
+
+
+def _match(scan: Scan, pattern: _Pattern, hint: Hint, where: str, depth: int) -> Iterator[_Finding]:
+    """What an argument says about the names in its parameter's type."""
+    if isinstance(hint, ArrayHint) and pattern[-1:] == ("*",):
+        name, arguments = _template_id(tuple(token for token in pattern if token != "*"))
+        if not arguments and name == pattern[0]:
+            yield name, hint.dtype, where
+        elif name == "complex" and len(arguments) == 1 and hint.dtype in _PARTS:
+            yield join(arguments[0]), _PARTS[hint.dtype], where
+    elif isinstance(hint, Mapping) and depth < _MAX_DEPTH:
+        name, arguments = _template_id(pattern)
+        head = scan.class_head(name) if arguments else None
+        if head is None or head.template is None:
+            return
+        values = dict(zip((slot.name for slot in head.template), arguments, strict=False))
+        own = {slot.name for slot in head.template}
+        members = [(slot.type, hint.get(slot.name), f"{where}.{slot.name}") for slot in head.slots]
+        for inner, value, path in members + [(base, hint, where) for base in head.bases]:
+            if not own.isdisjoint(inner):
+                inner = tuple(
+                    part
+                    for token in inner
+                    for part in values.get(token, ["?" if token in own else token])
+                )
+                yield from _match(scan, inner, value, path, depth + 1)
+
+
+def _template_id(pattern: _Pattern) -> tuple[str, list[list[str]]]:
+    """The unqualified name and the arguments of `a::b<c, d>`."""
+    if "<" not in pattern or pattern[-1] != ">":
+        return "".join(pattern[-1:]), []
+    at = pattern.index("<")
+    return pattern[at - 1], split_list(pattern[at + 1 : -1])

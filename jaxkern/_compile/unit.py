@@ -1,0 +1,270 @@
+"""CUDA C++ source as a collection of functions."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import re
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+from jaxkern._compile import build, templates
+from jaxkern._compile.base import Compiled, DType, Function, Hint, Unit
+from jaxkern._compile.diagnostics import Origin
+from jaxkern._compile.flags import translate
+from jaxkern._compile.source import (
+    Source,
+    checked_headers,
+    checked_macros,
+    checked_strings,
+    depends_on_target,
+)
+from jaxkern._errors import ArgumentError, CompileError
+from jaxkern._source import files
+from jaxkern._source.heads import Head
+from jaxkern._source.scan import Scan
+from jaxkern._source.tokens import split
+from jaxkern._types import CType, Parameter
+
+# A function may exist for some targets only, and is looked for in each of these.
+_LISTED_TARGETS = ("sm_90a", "sm_80", "sm_100a", "sm_120a", "sm_75")
+
+
+class _MissingFileError(CompileError, FileNotFoundError):
+    pass
+
+
+def from_text(
+    text: object,
+    *,
+    defines: object = None,
+    options: object = (),
+    include_dirs: object = (),
+    headers: object = None,
+    origin: Origin | None = None,
+) -> SourceUnit:
+    """The unit of a string, which the Python file and line `origin` gave."""
+    if not isinstance(text, str):
+        raise ArgumentError(
+            f"The source must be a str of CUDA C++, got {type(text).__name__}. Use "
+            "Module.from_file for a path, and jk.load for a cubin, a fatbin or PTX."
+        )
+    if (
+        len(text) < 4096
+        and re.fullmatch(r"[^\n;{}#*]+\.(cu|cuh|ptx|cubin)", text)
+        and "//" not in text
+    ):
+        raise ArgumentError(
+            f"{text!r} is a file's name, not CUDA C++. Use Module.from_file or jk.load."
+        )
+    return _unit(lambda: text, None, defines, options, include_dirs, headers, origin)
+
+
+def from_file(
+    path: object,
+    *,
+    defines: object = None,
+    options: object = (),
+    include_dirs: object = (),
+    headers: object = None,
+) -> SourceUnit:
+    """The unit of a file. It and its headers are read now."""
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentError(f"The path must be a str or a Path, got {type(path).__name__}.")
+    full = os.path.abspath(os.path.expanduser(os.fsdecode(path)))
+    if not os.path.isfile(full):
+        problem = "is a folder" if os.path.isdir(full) else "does not exist"
+        raise _MissingFileError(f"{full:.300} {problem}. Give the path of a .cu or .cuh file.")
+    return _unit(lambda: files.read(full), full, defines, options, include_dirs, headers, None)
+
+
+def _unit(
+    read: Callable[[], str],
+    path: str | None,
+    defines: object,
+    options: object,
+    include_dirs: object,
+    headers: object,
+    origin: Origin | None,
+) -> SourceUnit:
+    macros, words, texts = (
+        checked_macros(defines),
+        checked_strings("options", options),
+        checked_headers(headers),
+    )
+    folders = [
+        os.path.abspath(os.path.expanduser(f))
+        for f in checked_strings("include_dirs", include_dirs)
+    ]
+
+    def make() -> Source:
+        flags = translate(words)
+        tree = files.Tree(read(), path, [*folders, *flags.folders], texts)
+        return Source(tree, flags, flags.macros | macros, origin)
+
+    unit = SourceUnit(make)
+    with contextlib.suppress(CompileError):  # Like all compile errors, it is raised on first use.
+        _ = unit.source
+    return unit
+
+
+class SourceUnit(Unit):
+    """The functions of a source. It is scanned when one is looked up, and compiled for each."""
+
+    def __init__(self, make: Callable[[], Source]) -> None:
+        self._make = make
+        self._functions: dict[tuple[str, tuple[DType | str, ...]], SourceFunction] = {}
+
+    @functools.cached_property
+    def source(self) -> Source:
+        return self._make()
+
+    def _scans(self) -> Iterator[Scan]:
+        for arch in _LISTED_TARGETS:
+            yield (scan := self.source.scan(arch))
+            if not depends_on_target(scan):
+                return
+
+    def names(self) -> Sequence[str]:
+        return list(dict.fromkeys(name for scan in self._scans() for name in scan.functions))
+
+    def function(self, name: str) -> SourceFunction | None:
+        """Also takes a name without its namespaces if it is unique, or with template arguments."""
+        if (known := self._functions.get((name, ()))) is not None:
+            return known
+        if match := re.fullmatch(r"\s*([\w:]+)\s*<(.+)>\s*", name):
+            template = self.function(match[1])
+            return template and template.instantiate(templates.split_arguments(match[2]))
+        for scan in self._scans():
+            if found := _lookup(name, list(scan.functions), "functions"):
+                return self._functions.setdefault((name, ()), self._function(scan, found, ()))
+        scan = next(self._scans())
+        return self._function(scan, name, ()) if scan.may_hide_kernel(name) else None
+
+    def _function(
+        self, scan: Scan, name: str, arguments: tuple[DType | str, ...]
+    ) -> SourceFunction:
+        key = (name, arguments)
+        return self._functions.get(key) or self._functions.setdefault(
+            key, SourceFunction(self, scan, name, arguments)
+        )
+
+    def define(self, macros: Mapping[str, object]) -> SourceUnit:
+        more = checked_macros(macros)
+        return self._variant(
+            lambda s: Source(s.tree, s.flags, s.macros | more, s.origin, s.before, s.after)
+        )
+
+    def surround(self, before: str = "", after: str = "") -> SourceUnit:
+        """The unit with more text ahead of its source and behind it. Line numbers stay."""
+        return self._variant(
+            lambda s: Source(
+                s.tree, s.flags, s.macros, s.origin, f"{before}\n{s.before}", f"{s.after}\n{after}"
+            )
+        )
+
+    def _variant(self, change: Callable[[Source], Source]) -> SourceUnit:
+        return SourceUnit(lambda: change(self.source))
+
+    def evaluate(self, expression: str, arch: str) -> bool | int | float:
+        if not isinstance(expression, str) or not split(expression):
+            raise ArgumentError(f'evaluate takes C++ text such as "sizeof(P)", got {expression!r}.')
+        return build.evaluate(self.source, arch, expression)
+
+    def lto_ir(self, arch: str) -> bytes:
+        """Its device functions as LTO IR, for a library to link."""
+        return build.lto_ir(self.source, arch)
+
+
+class SourceFunction(Function):
+    """A function of a source, with the template `arguments` that it has been given."""
+
+    def __init__(
+        self, unit: SourceUnit, scan: Scan, name: str, arguments: tuple[DType | str, ...]
+    ) -> None:
+        self.unit, self.name, self.arguments = unit, name, arguments
+        self._scan = scan
+        declarations = scan.functions.get(name, [])
+        self.is_kernel = not declarations or any(d.is_kernel for d in declarations)
+        self.is_tile = any("__tile_global__" in d.words for d in declarations)
+        self._overloads = [d for d in scan.overloads(name) if d.is_kernel == self.is_kernel]
+        self._compiled: dict[tuple[str, tuple[str, ...]], Compiled] = {}
+        self._lock = threading.Lock()
+
+    @functools.cached_property
+    def head(self) -> Head | None:
+        """Its parameters as they are written, unless it is overloaded."""
+        return self._scan.head(self._overloads[0]) if len(self._overloads) == 1 else None
+
+    @property
+    def expression(self) -> str:
+        """Its name and template arguments as C++ text."""
+        if not self.arguments and not (self.head and self.head.template):
+            return self.name
+        return f"{self.name}<{', '.join(templates.spell(self._scan, a) for a in self.arguments)}>"
+
+    def instantiate(self, arguments: Sequence[DType | str]) -> SourceFunction:
+        combined = (*self.arguments, *arguments)
+        if self.head and combined:
+            templates.check_explicit(self.name, self.head, combined)
+        return self.unit._function(self._scan, self.name, combined)
+
+    def deduce(self, args: Sequence[Hint], kwargs: Mapping[str, Hint]) -> SourceFunction:
+        if self.head is None or len(self.head.template or ()) <= len(self.arguments):
+            return self
+        arguments = templates.deduce(self._scan, self.name, self.head, self.arguments, args, kwargs)
+        return self.unit._function(self._scan, self.name, arguments)
+
+    def compile(self, arch: str, variables: tuple[str, ...] = ()) -> Compiled:
+        with self._lock:
+            if (arch, variables) not in self._compiled:
+                self._check()
+                self._compiled[arch, variables] = self._build(arch, variables)
+            return self._compiled[arch, variables]
+
+    def _build(self, arch: str, variables: tuple[str, ...]) -> Compiled:
+        source = self.unit.source
+        full_names = [_variable(source.scan(arch), name) for name in variables]
+        return build.kernel(
+            source, arch, self.name, self.expression, dict(zip(variables, full_names, strict=True))
+        )
+
+    def prototype(self, arch: str) -> tuple[CType, tuple[Parameter, ...]]:
+        """Its result type and parameters, as the compiler sees them. A reference is OPAQUE."""
+        self._check()
+        return build.prototype(self.unit.source, arch, self.name, self.expression)
+
+    def _check(self) -> None:
+        if self.head:
+            templates.check_complete(self.name, self.head, len(self.arguments))
+        elif len(self._overloads) > 1 and not self.arguments and self._scan.outline.balanced:
+            raise CompileError(
+                f"{self.name} is overloaded or defined twice, so its name does not say which is "
+                "meant:\n"
+                + "".join(f"  {self._scan.quote(d)}\n" for d in self._overloads[:10])
+                + "Give each its own name, or make them one template."
+            )
+
+
+def _lookup(name: str, known: Sequence[str], what: str) -> str | None:
+    """The one of the qualified names `known` that `name` is, or is the end of."""
+    if name.removeprefix("::") in known:
+        return name.removeprefix("::")
+    found = [full for full in dict.fromkeys(known) if full.endswith("::" + name)]
+    if len(found) > 1:
+        raise ArgumentError(
+            f"{name} may be any of the {what} {', '.join(found)}. "
+            f'Give its full name, as in "{found[0]}".'
+        )
+    return found[0] if found else None
+
+
+def _variable(scan: Scan, name: str) -> str:
+    found = _lookup(name.partition("<")[0], scan.variables, "variables")
+    if found is None:
+        known = ", ".join(dict.fromkeys(scan.variables)) or "none"
+        raise ArgumentError(
+            f"The source has no __constant__ or __device__ variable `{name}`. It has: {known}."
+        )
+    return found + "".join(name.partition("<")[1:])

@@ -1,0 +1,148 @@
+"""A snapshot of a source and the headers of its own that it may include.
+
+The compiler gets these texts and no folder to search, so it sees exactly what the cache key holds.
+"""
+
+from __future__ import annotations
+
+import bisect
+import functools
+import os
+import re
+import threading
+from collections.abc import Mapping, Sequence
+
+from jaxkern._errors import CompileError
+from jaxkern._source import standins
+from jaxkern._source.text import MAX_INCLUDE_DEPTH, check_size, decode, normalize
+from jaxkern._source.tokens import Tokens, tokenize
+
+INLINE_NAME = "source.cu"
+
+_REQUEST = re.compile(
+    r"(?:\#[ \t]*+include|(?P<test>__has_include)[ \t]*+\()(?:[ \t]|\\\n|/\*[^*\n]{0,80}\*/)*+"
+    r'(?P<header>"[^"\n]{1,1024}+"|<[^>\n]{1,1024}+>)'
+)
+
+
+class File:
+    """One text. The compiler knows it by `name`, and the user by `label`."""
+
+    def __init__(self, name: str, text: str, label: str, folder: str | None = None) -> None:
+        self.name, self.text, self.label, self.folder = name, text, label, folder
+
+    @functools.cached_property
+    def tokens(self) -> Tokens:
+        return tokenize(self.text)
+
+    @functools.cached_property
+    def requests(self) -> list[re.Match[str]]:
+        """Every literal `#include` and `__has_include`, whether or not an `#if` selects it."""
+        return list(_REQUEST.finditer(self.text))
+
+    @functools.cached_property
+    def _line_starts(self) -> list[int]:
+        return [0, *(match.end() for match in re.finditer("\n", self.text))]
+
+    def line_number(self, offset: int) -> int:
+        return bisect.bisect_right(self._line_starts, offset)
+
+    def line_span(self, number: int) -> tuple[int, int]:
+        """The offsets of a line, which is empty if there is no such line."""
+        starts = self._line_starts
+        return (starts[number - 1], starts[number] - 1) if 0 < number < len(starts) else (0, 0)
+
+
+def read(path: str) -> str:
+    """The text of the file at `path`."""
+    try:
+        check_size(os.path.getsize(path), path)
+        with open(path, "rb") as stream:
+            return decode(stream.read())
+    except OSError as error:
+        raise CompileError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+class Tree:
+    """The `main` file, and all that it includes from `headers` and from the user's folders."""
+
+    def __init__(
+        self, text: str, path: str | None, folders: Sequence[str], headers: Mapping[str, str]
+    ) -> None:
+        home = [os.path.dirname(path)] if path else []
+        # A second CUDA toolkit's headers must not mix with those that match the compiler.
+        self.folders = home + [f for f in folders if not os.path.exists(f + "/cuda_runtime.h")]
+        self._headers = {os.path.normpath(name): value for name, value in headers.items()}
+        self._files: dict[str, File] = {}
+        self._names: set[str] = set()
+        self._resolved: dict[tuple[str | None, str], File | str | None] = {}
+        self._size = 0
+        self._lock = threading.RLock()
+        self.main = self._add_path(path, text) if path else self._add("", INLINE_NAME, text, "")
+        self.reach([self.main])
+
+    def reach(self, roots: Sequence[File]) -> list[File]:
+        """The `roots` and every file that they may include, at any depth."""
+        depths = dict.fromkeys(roots, 0)
+        queue = list(depths)
+        for file in queue:
+            check_depth(depths[file], file)
+            for request in file.requests:
+                found = self.resolve(file, request["header"])
+                if isinstance(found, File) and found not in depths:
+                    depths[found] = depths[file] + 1
+                    queue.append(found)
+        return queue
+
+    def resolve(self, includer: File, header: str) -> File | str | None:
+        """What `"a.h"` or `<a.h>` means: a file, a stand-in's name ("" if empty), or CUDA's own."""
+        key = (includer.folder, header)
+        with self._lock:
+            if key not in self._resolved:
+                self._resolved[key] = self._search(
+                    includer.folder if header[0] == '"' else None, header[1:-1]
+                )
+            return self._resolved[key]
+
+    def _search(self, beside: str | None, name: str) -> File | str | None:
+        name = name.replace("\\", "/")
+        relative = [os.path.join(beside, name)] if beside else []
+        for key in map(os.path.normpath, [*relative, name]):
+            if key in self._headers:
+                return self._files.get(key) or self._add(
+                    key, key, self._headers[key], key, os.path.dirname(key)
+                )
+        if standins.is_pytorch(name):
+            return ""
+        paths = [*relative, name, *(os.path.join(folder, name) for folder in self.folders)]
+        if beside is None and standins.substitute(name) is not None and self.main.folder:
+            paths.remove(os.path.join(self.main.folder, name))  # <math.h> is not "math.h".
+        for path in paths:
+            if os.path.isabs(path) and os.path.isfile(path):
+                return self._files.get(os.path.realpath(path)) or self._add_path(path, read(path))
+        return standins.substitute(name)
+
+    def _add_path(self, path: str, text: str) -> File:
+        label = os.path.normpath(path)
+        inside = [f for f in self.folders if label.startswith(f.rstrip("/") + "/")]
+        name = os.path.relpath(label, inside[0]) if inside else os.path.basename(label)
+        return self._add(os.path.realpath(path), name, text, label, os.path.dirname(path))
+
+    def _add(self, key: str, name: str, text: str, label: str, folder: str | None = None) -> File:
+        self._size += len(text)
+        check_size(self._size, label or "this text")
+        name = re.sub(r"[^\w.+/-]|\.\.|^/", "_", name, flags=re.ASCII)
+        while name in self._names or name.startswith(standins.FOLDER):
+            name = "_" + name
+        self._names.add(name)
+        file = self._files[key] = File(name, normalize(text), label, folder)
+        return file
+
+
+def check_depth(depth: int, file: File) -> None:
+    """Refuses a chain of includes that has reached `file` at `depth`."""
+    if depth > MAX_INCLUDE_DEPTH:
+        raise CompileError(
+            f"Includes nest deeper than the limit of {MAX_INCLUDE_DEPTH} at "
+            f"{file.label or file.name}. If headers include each other, add `#pragma once`."
+        )

@@ -1,0 +1,91 @@
+"""Reads the names in parameter lists. What type a name has is for the compiler to say."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jaxkern._source.declarations import ATTRIBUTES, TYPE_WORDS, Declaration, Role
+from jaxkern._source.tokens import is_name, nesting, split_list, words
+
+_QUALIFIERS = words("""
+    const volatile __restrict__ __restrict restrict __grid_constant__ register struct enum union
+    mutable public private protected virtual
+""")
+
+
+class Slot(NamedTuple):
+    """A parameter of a function or a template, or a data member. `type` has no qualifiers."""
+
+    name: str
+    type: tuple[str, ...]
+    default: tuple[str, ...] | None
+
+    @property
+    def is_pack(self) -> bool:
+        return self.type[-1:] == ("...",)
+
+    @property
+    def is_type(self) -> bool:
+        return self.type in (("class",), ("typename",), ("class", "..."), ("typename", "..."))
+
+
+class Head(NamedTuple):
+    """What deduction needs of a function, or of a class with its data members as `slots`."""
+
+    template: tuple[Slot, ...] | None
+    slots: tuple[Slot, ...]
+    bases: tuple[tuple[str, ...], ...] = ()
+
+
+def head(texts: list[str], declaration: Declaration) -> Head:
+    """The head of a function or a class."""
+    template = None
+    if (span := declaration.template) is not None:
+        closing = [">"] * (texts[span.stop : span.stop + 1] == [">>"])
+        template = _slots(texts[span.start : span.stop] + closing)
+    if declaration.role is Role.FUNCTION:
+        tokens = texts[declaration.parameters.start : declaration.parameters.stop]
+        return Head(template, () if tokens == ["void"] else _slots(tokens))
+    members = [m for m in declaration.members if m.role is Role.OTHER and "static" not in m.words]
+    fields = [slot for m in members for slot in _members(texts[m.first : m.stop - 1])]
+    bases = _slots(texts[declaration.bases.start : declaration.bases.stop])
+    return Head(template, tuple(fields), tuple(base.type for base in bases))
+
+
+def _slots(tokens: Sequence[str]) -> tuple[Slot, ...]:
+    return tuple(map(_slot, split_list(tokens)))
+
+
+def _members(tokens: Sequence[str]) -> list[Slot]:
+    """The members of `T *a, *b`, which share the type before the first star."""
+    items = split_list(tokens)
+    first = [_slot(item) for item in items[:1]]
+    shared = [token for slot in first for token in slot.type if token != "*"]
+    return first + [_slot(shared + item) for item in items[1:]]
+
+
+def _slot(tokens: Sequence[str]) -> Slot:
+    kept: list[str] = []
+    default, name_at, hidden = None, -1, False
+    nested = list(nesting(tokens))
+    for index, (depth, token) in enumerate(nested):
+        following = nested[index + 1][1] if index + 1 < len(nested) else ""
+        if not depth and token == "=":
+            default = tuple(text for _, text in nested[index + 1 :])
+            break
+        if not depth and (token in ATTRIBUTES or token in ("[", "{")):
+            hidden = True
+            kept += ["*"] * (token == "[" and following != "[")
+        elif hidden:
+            hidden = bool(depth) or token not in (")", "]", "}")
+        elif token not in _QUALIFIERS:
+            follows_type = kept and kept[-1] != "::" and following not in ("::", "<", "(")
+            if not depth and follows_type and is_name(token) and token not in TYPE_WORDS:
+                name_at = len(kept)
+            kept.append(token)
+    # In `MACRO Type* ` or `Type (*f)(int)`, what looked like a name is not the last word.
+    last = max((i for i, (_, t) in enumerate(nested) if kept and t == kept[name_at]), default=0)
+    is_last = last + 1 >= len(nested) or nested[last + 1][1] in ("=", "[", "{", "__attribute__")
+    name = kept.pop(name_at) if name_at >= 0 and (is_last or default is not None) else ""
+    return Slot(name, tuple(kept), default)

@@ -1,0 +1,1 @@
+// Stands in for a header that device code does not need.

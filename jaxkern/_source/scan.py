@@ -1,0 +1,221 @@
+"""What a source declares for one target, and the texts that the compiler gets for one kernel."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+
+from jaxkern._source import standard, standins
+from jaxkern._source.declarations import ATTRIBUTES, KERNEL_QUALIFIERS, Declaration, Outline, Role
+from jaxkern._source.files import File, Tree
+from jaxkern._source.heads import Head, head
+from jaxkern._source.preprocess import preprocess
+from jaxkern._source.pruning import Edit, Pruner
+from jaxkern._source.tokens import is_name, join, split, tokenize
+
+
+class Scan:
+    """The declarations of `roots`, which are read in turn with the `predefined` macros."""
+
+    def __init__(self, tree: Tree, roots: Sequence[File], predefined: Mapping[str, object]) -> None:
+        self.tree, self.roots = tree, roots
+        self.stream = preprocess(tree, roots, predefined)
+        self.outline = Outline(self.stream.texts)
+        self.files = tree.reach([*roots, *self.stream.bases])
+        self.functions: dict[str, list[Declaration]] = defaultdict(list)
+        self.variables: list[str] = []
+        self._classes: dict[str, list[Declaration]] = defaultdict(list)
+        for declaration in self.outline.declarations:
+            self._index(declaration)
+
+    def _index(self, declaration: Declaration) -> None:
+        if declaration.role is Role.FUNCTION:
+            if (
+                declaration.on_device
+                and declaration.name != "operator"
+                and not declaration.is_instantiation
+            ):
+                self.functions[declaration.qualified_name].append(declaration)
+        elif not declaration.words.isdisjoint(("__device__", "__constant__")):
+            self.variables += ["::".join((*declaration.scope, name)) for name in declaration.names]
+        elif declaration.role is Role.CLASS:
+            self._classes[declaration.name].append(declaration)
+
+    @functools.cached_property
+    def uses_pytorch(self) -> bool:
+        return any(map(standins.is_pytorch, self.stream.foreign))
+
+    def overloads(self, name: str) -> list[Declaration]:
+        """The definitions of a function, or else its prototypes, without specialisations."""
+        found = [d for d in self.functions.get(name, ()) if not d.specialized]
+        return [d for d in found if d.body is not None] or found[:1]
+
+    def head(self, declaration: Declaration) -> Head:
+        """The head of a function, with the default template arguments of its prototypes."""
+        result = head(self.stream.texts, declaration)
+        for other in self.functions.get(declaration.qualified_name, ()):
+            earlier = head(self.stream.texts, other).template if other.body is None else None
+            if earlier and result.template and len(earlier) == len(result.template):
+                pairs = zip(result.template, earlier, strict=True)
+                merged = (a._replace(default=a.default or b.default) for a, b in pairs)
+                result = result._replace(template=tuple(merged))
+        return result
+
+    def may_hide_kernel(self, name: str) -> bool:
+        """Whether faulty text or a misjudged `#if` may hide a kernel. The compiler will say."""
+        texts = self.stream.texts
+        if name in self.stream.skipped and "__global__" in self.stream.skipped:
+            return any(
+                _declares_kernel(file.tokens.texts, name)
+                for file in self.stream.bases
+                if self.stream.foreign
+            )
+        return _declares_kernel(texts, name) or (not self.outline.balanced and name in texts)
+
+    def quote(self, declaration: Declaration) -> str:
+        """A function's place and head, for an error."""
+        file, offset = self.stream.locate(self.stream.starts[declaration.first])
+        tokens = self.stream.texts[declaration.first : declaration.parameters.stop + 1]
+        place = f"{file.label}:" if file.label else "line "
+        return f"{place}{file.line_number(offset)}: {join(tokens)}"
+
+    def links(self) -> list[str | None]:
+        """Where each include leads, which with the texts decides what the compiler sees."""
+        headers = [(file, request["header"]) for file in self.files for request in file.requests]
+        headers += [(file, header) for (file, _), (_, header) in self.stream.computed.items()]
+        return [self._target(file, header) for file, header in headers if len(header) > 2]
+
+    def class_head(self, name: str) -> Head | None:
+        """The head of the class of that name, unless there are several."""
+        found = self._classes.get(name, [])
+        return head(self.stream.texts, found[0]) if len(found) == 1 else None
+
+    def parameter_names(self, name: str) -> list[str] | None:
+        """The names in a function's only definition, if they stand there beyond doubt."""
+        found = [d for d in self.functions.get(name, ()) if d.body is not None]
+        if len(found) != 1 or found[0].name in self.stream.skipped:
+            return None
+        span, stream = found[0].parameters, self.stream
+        file, start = stream.locate(stream.starts[span.start - 1])
+        written = file.text[
+            start : start
+            + stream.ends[min(span.stop, len(stream.ends) - 1)]
+            - stream.starts[span.start - 1]
+        ]
+        if tokenize(written).texts != stream.texts[span.start - 1 : span.stop + 1]:
+            return None
+        slots = head(stream.texts, found[0]).slots
+        doubtful = (
+            s.is_pack
+            or not s.name
+            or s.name[:2] == "__"
+            or (s.name in stream.skipped and self._is_macro(s.name))
+            for s in slots
+        )
+        return None if any(doubtful) else [slot.name for slot in slots]
+
+    def _is_macro(self, name: str) -> bool:
+        pattern = rf"define\s+{re.escape(name)}\b"
+        return any(re.search(pattern, file.text) for file in self.files)
+
+    def pruner(self, wanted: str) -> Pruner:
+        """What to drop when compiling for the names in the text `wanted`."""
+        return Pruner(
+            self.stream, self.outline, filter(is_name, self.stream.macros.expand(split(wanted)))
+        )
+
+    def texts(self, edits: Mapping[File, list[Edit]]) -> dict[str, str]:
+        """Each file by its name, after `edits`, with its includes pointing at those names."""
+        edits = defaultdict(list, {file: list(items) for file, items in edits.items()})
+        for (file, start), (directive, header) in self.stream.computed.items():
+            if len(header) > 2 and (target := self._target(file, header)):
+                breaks = "\n" * directive.count("\n")
+                edits[file].append((start, start + len(directive), f"#include {target}{breaks}"))
+        return {
+            file.name: self._redirect(file, _apply(file.text, edits[file])) for file in self.files
+        }
+
+    def _target(self, file: File, header: str) -> str | None:
+        found = self.tree.resolve(file, header)
+        name = found.name if isinstance(found, File) else found
+        return None if name is None else f'"{name or standins.FOLDER + "empty.h"}"'
+
+    def _redirect(self, file: File, text: str) -> str:
+        changes = []
+        written = {request["header"] for request in file.requests}
+        for request in File("", text, "").requests:
+            header = request["header"]
+            if header in written and not (
+                request["test"] and self.tree.resolve(file, header) == ""
+            ):
+                changes.append((*request.span("header"), self._target(file, header) or header))
+        return _apply(text, changes)
+
+    def prelude(self, edits: Mapping[File, list[Edit]], extra: str) -> str:
+        """The stand-ins for the names that are left after `edits`, and for those in `extra`."""
+        used = _names(split(extra))
+        for file in self.stream.bases:
+            tokens = tokenize(_apply(file.text, edits[file])) if file in edits else file.tokens
+            used |= _names(_with_directives_split(tokens.texts))
+        used |= standard.plain_names(self.stream.texts)  # Macros may have pasted these together.
+        if "using namespace std" in used:
+            used |= {"std::" + name for name in standard.unqualified(used - self._declared)}
+        return standins.prelude(used, self._declared, self.stream.foreign)
+
+    @functools.cached_property
+    def _declared(self) -> set[str]:
+        """The qualified names that the source brings itself."""
+        names = set(self.stream.defined)
+        for found in self.outline.declarations:
+            is_alias = "=" in self.stream.texts[found.first : found.stop]
+            borrows = "using" in found.words and not is_alias
+            overloads = found.role is Role.FUNCTION and not found.scope
+            if not (borrows or overloads or found.specialized):
+                names.update("::".join((*found.scope, name)) for name in found.names)
+        return names
+
+
+def _with_directives_split(tokens: list[str]) -> Iterator[str]:
+    for token in tokens:
+        if token[0] == "#":
+            yield from split(token)
+        else:
+            yield token
+
+
+def _declares_kernel(texts: list[str], name: str) -> bool:
+    """Whether `name(` follows `__global__` within one statement."""
+    is_kernel = False
+    for token, following in itertools.pairwise(texts):
+        is_kernel = token in KERNEL_QUALIFIERS or (is_kernel and token not in (";", "{"))
+        if is_kernel and token == name and following == "(" and name not in ATTRIBUTES:
+            return True
+    return False
+
+
+def _names(tokens: Iterable[str]) -> set[str]:
+    """The names among `tokens`, on their own and with their qualifiers."""
+    names: set[str] = set()
+    path = older = old = ""
+    for token in tokens:
+        if token.isidentifier():
+            path = f"{path}::{token}" if old == "::" and 0 < len(path) < 64 else token
+            names.update((token, path))
+            if token == "std" and (older, old) == ("using", "namespace"):
+                names.add("using namespace std")
+        elif token != "::":
+            path = ""
+        older, old = old, token
+    return names
+
+
+def _apply(text: str, edits: list[Edit]) -> str:
+    parts, cursor = [], 0
+    for start, end, replacement in sorted(edits):
+        if start >= cursor:
+            parts += [text[cursor:start], replacement]
+            cursor = end
+    return "".join(parts) + text[cursor:]

@@ -1,0 +1,94 @@
+"""Splits C++ text into tokens, in linear time whatever the text."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+# Comments and literals that are never closed run to the end of their line or of the text.
+_COMMENT = r"//(?:\\\n|[^\n])*+|/\*.*?(?:\*/|\Z)"
+_QUOTED = r""""(?:\\.|[^"\\\n])*+"?|'(?:\\.|[^'\\\n])*+'?"""
+_RAW = r'(?:u8|[uUL])?R"(?P<end>[^\s()\\"]{0,16})\(.*?(?:\)(?P=end)"|\Z)'
+_NUMBER = r"\.?\d(?:[eEpP][-+]|'?\w|\.)*+"
+_OPERATOR = r"::|->|\.\.\.|<<=?|>>=?|&&|\|\||\+\+|--|[-+*/%&|^<>=!]=|\#\#"
+_DIRECTIVE = rf"\#(?:{_COMMENT}|{_NUMBER}|\w++|{_QUOTED}|\\\n|[^\n])*+"
+
+
+def _pattern(first: str) -> re.Pattern[str]:
+    token = rf"{first}{_RAW}|{_NUMBER}|[\w$]++|{_QUOTED}|{_OPERATOR}|."
+    return re.compile(rf"(?:\s++|\\\n|{_COMMENT})*+({token}|\Z)", re.DOTALL)
+
+
+_FILE = _pattern(_DIRECTIVE + "|")
+_LINE = _pattern("")
+
+OPENERS = {"(": ")", "[": "]", "{": "}"}
+CLOSERS = frozenset(OPENERS.values())
+
+
+class Tokens(NamedTuple):
+    """Tokens and the offsets where they start. A whole directive is one token."""
+
+    texts: list[str]
+    starts: list[int]
+
+
+def tokenize(text: str) -> Tokens:
+    """The tokens of a file."""
+    tokens = Tokens([], [])
+    shared: dict[str, str] = {}
+    for match in _FILE.finditer(text):
+        if token := match[1]:
+            tokens.texts.append(shared.setdefault(token, token))
+            tokens.starts.append(match.start(1))
+    return tokens
+
+
+def split(text: str) -> list[str]:
+    """The tokens of a directive or an expression, where `#` is an operator."""
+    return [match[1] for match in _LINE.finditer(text) if match[1]]
+
+
+def words(text: str) -> frozenset[str]:
+    """The set of the words in `text`."""
+    return frozenset(text.split())
+
+
+def is_name(token: str) -> bool:
+    """Whether the token is an identifier or a keyword."""
+    return token.isidentifier() or ("$" in token and token.replace("$", "_").isidentifier())
+
+
+def join(tokens: Sequence[str]) -> str:
+    """The tokens as a person would write a type."""
+    text = " ".join(tokens)
+    return re.sub(r" (?=[,*&<>()\[\]]|::)|(?:(?<=[<(\[])|(?<=::)) ", "", text)
+
+
+def nesting(tokens: Sequence[str]) -> Iterator[tuple[int, str]]:
+    """Each token with its depth in brackets, angle brackets included. `>>` comes as two."""
+    closers: list[str] = []
+    previous = ""
+    for token in tokens:
+        in_angles = not closers or closers[-1] == ">"
+        for part in (">", ">") if token == ">>" and in_angles else (token,):
+            if closers and part == closers[-1]:
+                closers.pop()
+            yield len(closers), part
+            if part in OPENERS:
+                closers.append(OPENERS[part])
+            elif part == "<" and in_angles and is_name(previous):
+                closers.append(">")
+        previous = token
+
+
+def split_list(tokens: Sequence[str]) -> list[list[str]]:
+    """The items of a list of parameters or template arguments."""
+    items: list[list[str]] = [[]]
+    for depth, token in nesting(tokens):
+        if token == "," and not depth:
+            items.append([])
+        else:
+            items[-1].append(token)
+    return items if tokens else []
