@@ -1,7 +1,7 @@
 """What a launch needs to know about a kernel, read from its PTX."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
 from jaxkern._ptx.alignment import alignments as alignments
@@ -121,7 +121,7 @@ def _holders(variables: list[Variable], targets: set[str]) -> set[str]:
 
 def _writes(function: Function, writable: set[str], holders: set[str]) -> bool:
     flow = Flow(function)
-    named = [key for key in flow.uses if key in writable or key in holders]
+    named: list[Hashable] = [key for key in flow.uses if key in writable or key in holders]
     named += [
         identity(scope, variable.name)
         for scope in function.scopes[1:]
