@@ -1,0 +1,125 @@
+"""An event-driven sparse matrix-vector product, in a spiking network that can be trained.
+
+Few neurons spike in a step. The kernel reads their rows of the matrix alone, where a sparse
+library reads every row. The product is linear in the spikes and in the weights, so two transpose
+rules give its derivatives.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+
+import jaxkern as jk
+
+cu = jk.Module(r"""
+// Row r has the synapses from starts[r] up to starts[r + 1].
+struct Wiring { const int *starts, *targets; int neurons, synapses; };
+
+// Shares out the synapses of a row among `threads` threads, and calls f(synapse, target).
+template <class F>
+__device__ void for_row(Wiring w, int row, unsigned thread, unsigned threads, F f) {
+  unsigned end = max(min(w.starts[row + 1], w.synapses), 0);
+#pragma unroll 4
+  for (unsigned k = max(w.starts[row], 0) + thread; k < end; k += threads)
+    if (unsigned target = w.targets[k]; target < w.neurons) f(k, target);
+}
+
+// A block looks at 32 neurons, and calls f(spike, synapse, target) for those that spiked.
+template <class F>
+__device__ void for_events(Wiring w, const float* spikes, F f) {
+  int first = blockIdx.x * 32, mine = first + threadIdx.x % 32;
+  unsigned active = __ballot_sync(~0u, mine < w.neurons && spikes[mine] != 0);
+  for (; active; active &= active - 1) {
+    int row = first + __ffs(active) - 1;
+    float spike = spikes[row];
+    for_row(w, row, threadIdx.x, blockDim.x, [&](int k, int target) { f(spike, k, target); });
+  }
+}
+
+__global__ void deliver(Wiring w, const float* spikes, const float* weights, float* currents) {
+  for_events(w, spikes, [&](float s, int k, int to) { atomicAdd(&currents[to], s * weights[k]); });
+}
+
+__global__ void to_weights(Wiring w, const float* spikes, const float* g, float* dweights) {
+  for_events(w, spikes, [&](float s, int k, int to) { dweights[k] = s * g[to]; });
+}
+
+// A silent neuron has a gradient too, so here a warp sums each row.
+__global__ void to_spikes(Wiring w, const float* weights, const float* g, float* dspikes) {
+  int row = blockIdx.x * (blockDim.x / 32) + threadIdx.x / 32;
+  if (row >= w.neurons) return;
+  float sum = 0;
+  for_row(w, row, threadIdx.x % 32, 32, [&](int k, int to) { sum += weights[k] * g[to]; });
+  for (int step = 16; step; step /= 2) sum += __shfl_down_sync(~0u, sum, step);
+  if (threadIdx.x % 32 == 0) dspikes[row] = sum;
+}
+""")
+
+BLOCK = 256
+Wiring = tuple[jax.Array, jax.Array]  # CSR's row starts and column indices, both int32.
+
+
+def reference(spikes: jax.Array, weights: jax.Array, wiring: Wiring) -> jax.Array:
+    starts, targets = wiring
+    rows = jnp.searchsorted(starts, jnp.arange(len(targets)), side="right")
+    return jax.ops.segment_sum(jnp.pad(spikes, 1)[rows] * weights, targets, len(spikes))
+
+
+@jk.op(reference=reference)
+def deliver(spikes: jax.Array, weights: jax.Array, wiring: Wiring) -> jax.Array:
+    """`spikes @ W` for a square CSR matrix of finite weights. Targets outside it are dropped."""
+    (n,), (starts, targets) = spikes.shape, wiring
+    if starts.shape != (n + 1,) or weights.shape != targets.shape:
+        raise ValueError(f"{n} neurons need {n + 1} row starts, and each target needs a weight.")
+    return cu.deliver(-(-n // 32), BLOCK)(struct(wiring), spikes, weights, jk.out(spikes, fill=0))
+
+
+def struct(wiring: Wiring) -> dict[str, jax.Array | int]:
+    starts, targets = wiring
+    return dict(starts=starts, targets=targets, neurons=len(starts) - 1, synapses=targets.size)
+
+
+def to_spikes(g: jax.Array, spikes: jax.Array, weights: jax.Array, wiring: Wiring) -> jax.Array:
+    launch = cu.to_spikes(threads=32 * g.size, block=BLOCK)
+    return launch(struct(wiring), weights, g, jk.out(spikes))
+
+
+def to_weights(g: jax.Array, spikes: jax.Array, weights: jax.Array, wiring: Wiring) -> jax.Array:
+    launch = cu.to_weights(-(-g.size // 32), BLOCK)
+    return launch(struct(wiring), spikes, g, jk.out(weights, fill=0))
+
+
+deliver.deftranspose(to_spikes, argnum=0)
+deliver.deftranspose(to_weights, argnum=1)
+
+
+def simulate(synapses: Callable[[jax.Array], jax.Array], inputs: jax.Array) -> jax.Array:
+    """The spikes of leaky integrate-and-fire neurons, for inputs of shape [steps, neurons]."""
+
+    def step(voltage: jax.Array, drive: jax.Array) -> tuple[jax.Array, jax.Array]:
+        smooth = jax.nn.sigmoid(4 * (voltage - 1))  # Lends its gradient to the threshold.
+        spikes = (voltage > 1).astype(smooth.dtype) + (smooth - jax.lax.stop_gradient(smooth))
+        return 0.9 * voltage * (1 - spikes) + synapses(spikes) + drive, spikes
+
+    return jax.lax.scan(step, jnp.zeros(inputs.shape[1], inputs.dtype), inputs)[1]
+
+
+def main() -> None:
+    neurons, fan_out = 300, 20
+    keys = jax.random.split(jax.random.key(0), 3)
+    targets = jax.random.randint(keys[0], (neurons * fan_out,), 0, neurons, jnp.int32)
+    wiring = jnp.arange(neurons + 1, dtype=jnp.int32) * fan_out, targets
+    weights = 0.1 * jax.random.normal(keys[1], targets.shape, jnp.float32)
+    inputs = 2 * jax.random.bernoulli(keys[2], 0.01, (30, neurons)).astype(jnp.float32)
+    deliver.check(inputs[0], weights, wiring)
+
+    def rate(weights: jax.Array) -> jax.Array:
+        return simulate(lambda spikes: deliver(spikes, weights, wiring), inputs).mean()
+
+    value, gradient = jax.jit(jax.value_and_grad(rate))(weights)
+    print(f"{value:.2%} of neurons spike in a step; {jnp.mean(gradient != 0):.0%} of weights learn")
+
+
+if __name__ == "__main__":
+    main()
