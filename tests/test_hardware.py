@@ -1,0 +1,54 @@
+"""Varied kernels match NumPy, and instructions match what a GPU gave for them."""
+
+import jax
+import numpy as np
+import pytest
+from folding import folded
+from hardware.corpus import CORPUS
+
+from jaxkern._ptx import analysis
+from jaxkern._ptx.rewrite import Batch
+
+SEEDS = range(3)
+
+
+def run_folded(case, operands):
+    """One launch of the rewritten kernel, on rows padded to the alignment that its PTX shows."""
+    kernel, launch = case.module[case.name], dict(case.launch)
+    block = np.array(launch.setdefault("block", 256), ndmin=1)
+    grid = np.array(launch.pop("grid", 0) or -(-np.array(launch.pop("threads")) // block), ndmin=1)
+    grid = [*grid.tolist(), 1, 1][:3]
+    if 1 not in grid:
+        return None
+    dimension = grid.index(1)
+    grid[dimension] = len(SEEDS)
+    shapes = case.buffers()
+    pointers = tuple((index, 0) for index in shapes)
+    needs = analysis.alignments(kernel.ptx, kernel.symbol, pointers)
+    strides = [a.nbytes + -a.nbytes % need for a, need in zip(shapes.values(), needs, strict=True)]
+    lengths = {i: stride // shapes[i].itemsize for i, stride in zip(shapes, strides, strict=True)}
+
+    def padded(index, array):
+        rows = array.reshape(len(SEEDS), -1)
+        return np.pad(rows, [(0, 0), (0, lengths[index] - rows.shape[1])])
+
+    arguments = case.bind(operands, padded, lambda index: (len(SEEDS), lengths[index]))
+    results = folded(kernel, Batch(dimension, 1, pointers))(grid, **launch)(*arguments, *strides, 0)
+    return [
+        np.asarray(result)[:, : like.size].reshape(-1, *like.shape)
+        for result, like in zip(jax.tree.leaves(results), case.expected(0), strict=True)
+    ]
+
+
+@pytest.mark.parametrize("name", CORPUS)
+def test_a_kernel_matches_numpy_and_its_batches_match_a_loop(name, x64):
+    case = CORPUS[name]
+    examples = [case.operands(seed) for seed in SEEDS]
+    loop = [case.run(*operands) for operands in examples]
+    for seed, results in zip(SEEDS, loop, strict=True):
+        case.check(results, seed)
+    stacked = [np.stack(arrays) for arrays in zip(*examples, strict=True)]
+    expected = [np.stack(arrays) for arrays in zip(*loop, strict=True)]
+    case.compare(jax.vmap(case.run)(*stacked), expected)
+    if jax.default_backend() == "cpu" and (results := run_folded(case, stacked)):
+        case.compare(results, expected)
