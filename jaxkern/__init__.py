@@ -20,3 +20,5 @@ from jaxkern._module import Module as Module
 from jaxkern._op.op import Op as Op
 from jaxkern._op.op import op as op
 from jaxkern._options import options as options
+from jaxkern._tune.results import Tuning as Tuning
+from jaxkern._tune.tune import tune as tune

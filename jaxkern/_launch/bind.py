@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkern._errors import ArgumentError
-from jaxkern._launch import arrays, scalars, tensor_maps
+from jaxkern._launch import arrays, poison, scalars, tensor_maps
 from jaxkern._launch.arguments import Const, InOut, Out, TensorMap
 from jaxkern._launch.arrays import Mismatch, describe, is_array
 from jaxkern._launch.binding import Binding, Buffer, Descriptor, Role, Scalar, Slot, Symbol
@@ -306,9 +306,12 @@ class Binder:
                 )
             dtype = jnp.dtype(default)
         role = Role.OUTPUT if out.returned else Role.SCRATCH
-        buffer = self._add(name, role, pointee, out.shape, dtype, out.fill is not None)
+        filled = out.fill is not None or poison.enabled.value
+        buffer = self._add(name, role, pointee, out.shape, dtype, filled)
         if out.fill is not None:
             self.operands.append(scalars.fill(out.fill, self._buffers[buffer]))
+        elif filled:
+            self.operands.append(poison.value(self._buffers[buffer].dtype))
         return buffer
 
     def _add(

@@ -33,9 +33,14 @@ class Tolerance:
     def around(self, expected: np.ndarray) -> np.ndarray:
         """How far each element may be from `expected`."""
         sizes = np.where(np.isfinite(expected), abs(expected), 0)
-        typical = np.percentile(sizes[sizes > 0], 75) if sizes.any() else 1.0
         rtol = self.rtol or 0.0
-        return rtol * sizes + (rtol * typical if self.atol is None else self.atol)
+        return rtol * sizes + (rtol * typical(expected) if self.atol is None else self.atol)
+
+
+def typical(values: np.ndarray) -> float:
+    """The upper quartile of the magnitudes that are finite and not zero."""
+    sizes = abs(values[np.isfinite(values) & (values != 0)] * 1.0)
+    return float(np.percentile(sizes, 75)) if sizes.size else 1.0
 
 
 def epsilon(*dtypes: Any) -> float:

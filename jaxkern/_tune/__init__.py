@@ -1,0 +1,1 @@
+"""`jk.tune`: finds the fastest configuration of a function, and remembers it."""

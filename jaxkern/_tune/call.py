@@ -1,0 +1,82 @@
+"""The function under test with its arguments, lowered for one configuration at a time."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxkern import _options
+from jaxkern._tune.space import require_concrete
+
+# JAX keeps these for each thread, and they change what a function traces to.
+_SETTINGS = (
+    jax.enable_x64,
+    jax.default_device,
+    jax.default_matmul_precision,
+    jax.default_prng_impl,
+    jax.threefry_partitionable,
+    jax.numpy_dtype_promotion,
+    jax.numpy_rank_promotion,
+)
+
+
+class Call:
+    """`function(*args, **config)`. Arrays are traced; other arguments reach it as they are.
+
+    Any thread may lower it, under the settings of the one that made it.
+    """
+
+    def __init__(self, function: Callable[..., Any], args: Sequence[Any]) -> None:
+        self.name = getattr(getattr(function, "func", function), "__name__", "the function")
+        self._function = function
+        self._leaves, self._tree = jax.tree.flatten(tuple(args))
+        self.arrays = [
+            x if isinstance(x, jax.Array) else jax.device_put(x)
+            for x in filter(_is_array, self._leaves)
+        ]
+        placed = [x for x in self.arrays if x.committed] or [jax.device_put(0)]
+        self.devices = sorted({d for x in placed for d in x.devices()}, key=lambda d: d.id)
+        self._contexts: list[Callable[[], Any]] = [
+            _options.capture(),
+            functools.partial(jax.set_mesh, jax.sharding.get_mesh()),
+            *(functools.partial(setting, setting.value) for setting in _SETTINGS),
+        ]
+
+    def machine(self) -> tuple[object, ...]:
+        """All outside the program that decides its speed."""
+        kinds = [(device.platform, device.device_kind) for device in self.devices]
+        return kinds, os.uname().machine, jax.__version__, os.environ.get("XLA_FLAGS", "")
+
+    def lower(self, config: Mapping[str, Any]) -> jax.stages.Lowered:
+        """The program of a configuration, which takes `arrays`. This compiles its kernels."""
+
+        def tuned(*arrays: jax.Array) -> Any:
+            traced = iter(arrays)
+            leaves = [next(traced) if _is_array(leaf) else leaf for leaf in self._leaves]
+            return self._function(*jax.tree.unflatten(self._tree, leaves), **config)
+
+        with self._settings():
+            traced = jax.jit(tuned).trace(*self.arrays)
+            require_concrete(f"the closure of {self.name}", traced.jaxpr.consts)
+            return traced.lower()
+
+    def compile(self, lowered: jax.stages.Lowered) -> Callable[[], Any]:
+        """The function that runs a program on the arguments."""
+        with self._settings():
+            return functools.partial(lowered.compile(), *self.arrays)
+
+    def _settings(self) -> contextlib.ExitStack:
+        stack = contextlib.ExitStack()
+        for context in self._contexts:
+            stack.enter_context(context())
+        return stack
+
+
+def _is_array(leaf: Any) -> bool:
+    return isinstance(leaf, jax.Array | np.ndarray)

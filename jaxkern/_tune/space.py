@@ -1,0 +1,65 @@
+"""Checks what `jk.tune` is given, and lists the configurations."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxkern._errors import ArgumentError
+from jaxkern._launch.arrays import describe
+
+
+def configurations(
+    choices: Mapping[str, Any], where: Callable[..., Any] | None
+) -> list[dict[str, Any]]:
+    """The product of the choices, without those that `where` rejects."""
+    if where is not None and not callable(where):
+        raise ArgumentError(f"jk.tune: `where` is a function of the choices, but got {where!r}.")
+    lists = [_values(name, values) for name, values in choices.items()]
+    configs = [dict(zip(choices, values, strict=True)) for values in itertools.product(*lists)]
+    kept = [config for config in configs if where is None or where(**config)]
+    if not kept:
+        raise ArgumentError(
+            f"jk.tune: `where` rejects all {len(configs)} configurations, so there is nothing to "
+            "time.\n  Loosen it, or add choices."
+        )
+    return kept
+
+
+def _values(name: str, values: Any) -> list[Any]:
+    require_concrete(f"`{name}`", values)
+    if isinstance(values, np.ndarray | jax.Array):
+        values = values.tolist()
+    if isinstance(values, str | bytes | Mapping) or not isinstance(values, Iterable):
+        raise ArgumentError(
+            f"jk.tune: `{name}` is a list of values to try, but got {values!r}.\n"
+            f"  To hold it fixed, write {name}=[{values!r}]."
+        )
+    if not (listed := list(values)):
+        raise ArgumentError(f"jk.tune: `{name}` is empty.\n  Give at least one value to try.")
+    return listed
+
+
+def require_concrete(what: str, tree: Any) -> None:
+    """Raises unless the arrays in `tree` have values that repeated calls leave alone."""
+    for leaf in jax.tree.leaves(tree):
+        if isinstance(leaf, jax.core.Tracer):
+            raise ArgumentError(
+                f"jk.tune runs the function, so it needs concrete arrays, but {what} holds the "
+                f"tracer {describe(leaf)}.\n  Call it once outside jit, vmap and grad, on arrays "
+                "of the same shapes and dtypes, and pass **tuning.best inside."
+            )
+        if isinstance(leaf, jax.ShapeDtypeStruct):
+            raise ArgumentError(
+                f"jk.tune runs the function, so it needs concrete arrays, but {what} holds "
+                f"{leaf!r}.\n  Pass an array of that shape with typical values."
+            )
+        if isinstance(leaf, jax.Ref):
+            raise ArgumentError(
+                f"jk.tune calls the function many times, which would overwrite the jax.Ref in "
+                f"{what}.\n  Pass ref[...], and make a jax.new_ref of it inside the function."
+            )

@@ -1,0 +1,122 @@
+"""One configuration on its way from source to a time, and what the disk remembers of it."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from typing import Any
+
+import jax
+
+from jaxkern._compile import cache
+from jaxkern._errors import Error
+from jaxkern._launch import poison
+from jaxkern._tune.call import Call
+from jaxkern._tune.expected import Expected
+from jaxkern._tune.results import Result, spell
+from jaxkern._tune.timing import Run, Stopwatch
+
+_METHOD = 1  # Times that were taken in another way do not compare.
+
+
+class Trial:
+    """Keyed by its lowered program, which holds the kernels' code, the launches and the shapes.
+
+    A time and a verdict on the answer are kept apart, since only the verdict depends on the values.
+    Other failures are not kept, since memory may be freed and a compiler installed.
+    """
+
+    def __init__(self, call: Call, config: dict[str, Any], expected: Expected | None) -> None:
+        self.config = config
+        self.key = ""
+        self.seconds: float | None = None
+        self.error: str | None = None
+        self.cause: Exception | None = None
+        self._call, self._expected = call, expected
+        self._run: Run | None = None
+        self._poisoned_run: Run | None = None
+
+    def result(self) -> Result:
+        return Result(self.config, None if self.error else self.seconds, self.error)
+
+    def prepare(self) -> None:
+        """Compiles what is still to be run, in any thread."""
+        with self._recording():
+            lowered = self._call.lower(self.config)
+            self.key = cache.entry_name("", "", lowered.as_text(), self._call.machine(), _METHOD)
+            self.seconds, verdict = recall(self._time_entry()), recall(self._verdict_entry())
+            if verdict:
+                self.error = verdict
+                return
+            if self.seconds is None:
+                self._run = self._call.compile(lowered)
+            if self._expected and verdict is None:
+                with poison.enabled(True):
+                    self._poisoned_run = self._call.compile(self._call.lower(self.config))
+
+    def check(self) -> None:
+        """Runs it on poisoned outputs, which cannot still hold an earlier, right answer."""
+        run, self._poisoned_run = self._poisoned_run, None
+        if run and self._expected:
+            with self.running():
+                self.error = self._expected.mismatch(jax.block_until_ready(run()))
+                remember(self._verdict_entry(), self.error or "")
+
+    def stopwatch(self) -> Stopwatch:
+        self._run = self._run or self._call.compile(self._call.lower(self.config))
+        return Stopwatch(self._run, self._call.devices)
+
+    def keep(self, seconds: float) -> None:
+        self.seconds = seconds
+        remember(self._time_entry(), seconds)
+
+    def unload(self) -> None:
+        self._run = None
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Records an error at run time, and raises if the device has not survived it."""
+        with self._recording():
+            yield
+        if self.cause is None or _is_alive(self._call.devices[0]):
+            return
+        entry = self._verdict_entry()
+        path = os.path.join(cache.directory(), entry)
+        remember(entry, f"It crashed the GPU in an earlier run ({path}): {self.error}")
+        raise Error(
+            f"{self._call.name} crashed the GPU with {spell(self.config)}: {self.error}\n"
+            "  CUDA cannot recover in this process. Run again to resume without that "
+            "configuration, or tune on the CPU to find the faulty line."
+        ) from self.cause
+
+    @contextlib.contextmanager
+    def _recording(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self.error, self.cause = f"{type(error).__name__}: {error}", error
+
+    def _time_entry(self) -> str:
+        return cache.entry_name("time", "tuning", self.key)
+
+    def _verdict_entry(self) -> str:
+        data = self._expected.digest if self._expected else ""
+        return cache.entry_name("verdict", "tuning", self.key, data)
+
+
+def recall(entry: str) -> Any:
+    data = cache.load(entry)
+    return None if data is None else json.loads(data)
+
+
+def remember(entry: str, value: Any) -> None:
+    cache.store(entry, json.dumps(value).encode())
+
+
+def _is_alive(device: Any) -> bool:
+    try:
+        return int(jax.device_put(1, device) + 1) == 2
+    except (RuntimeError, ValueError):
+        return False
