@@ -1,0 +1,156 @@
+"""What a launch costs. The tiny kernel is `x + 1` on 1024 floats, and the `scan` has 500 steps of
+8 kernels. The row-dot kernel takes 4096 examples of 8 x 2048 floats, with a vector each. Compile
+times are medians of five, with JAX's caches cleared and the kernel itself already compiled."""
+
+from __future__ import annotations
+
+import concurrent.futures
+import functools
+import statistics
+import time
+import warnings
+from collections.abc import Callable, Iterator
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxkern as jk
+from benchmarks import peers
+from benchmarks.harness import Row, race
+
+NEEDS = "gpu"
+Step = Callable[[jax.Array], jax.Array]
+
+_ROW_DOT = """
+template <bool by_hand>
+__global__ void row_dot(const float* x, const float* w, float* y, int n) {
+  size_t example = by_hand ? blockIdx.y : 0;
+  x += example * gridDim.x * n, w += example * n, y += example * gridDim.x;
+  float sum = 0;
+  for (int i = threadIdx.x; i < n; i += blockDim.x) sum += x[blockIdx.x * n + i] * w[i];
+  for (int step = 16; step; step /= 2) sum += __shfl_down_sync(~0u, sum, step);
+  __shared__ float warps[4];
+  if (threadIdx.x % 32 == 0) warps[threadIdx.x / 32] = sum;
+  __syncthreads();
+  if (threadIdx.x == 0) y[blockIdx.x] = warps[0] + warps[1] + warps[2] + warps[3];
+}
+"""
+
+_SCALE = """
+__global__ void scale(const float4* x, float a, float4* y, int n) {
+  int i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i < n) { float4 v = x[i]; y[i] = {a * v.x, a * v.y, a * v.z, a * v.w}; }
+}
+"""
+
+
+def run() -> Iterator[Row]:
+    available = peers.installed()
+    with concurrent.futures.ThreadPoolExecutor() as pool:
+        builds = [pool.submit(_build_row_dot)] if "jax.ffi by hand" in available else []
+        rivals = dict(
+            zip(available, pool.map(lambda route: route(), available.values()), strict=True)
+        )
+    for build in builds:
+        build.result()
+    x, ours = jnp.arange(peers.SIZE, dtype=jnp.float32), peers.jaxkern()
+    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+        yield from _in_a_scan(x, ours, rivals)
+    yield _eager(x, ours)
+    yield from _vmapped(sequential=bool(builds))
+    yield _traced_scalar()
+    if builds:
+        times = _compile_times(x, 256, ours, rivals["jax.ffi by hand"])
+        yield Row("Tracing and compiling 256 calls", times[0], "jax.ffi.ffi_call", times[1], 1 / 2)
+    large, small = _compile_times(x, 200, _with_table(128_000), _with_table(2))
+    yield Row("Compiling 200 calls of a 500 KB image", large, "a small image", small, 1 / 3)
+
+
+def _repeat(step: Step, times: int, x: jax.Array) -> jax.Array:
+    for _ in range(times):
+        x = step(x)
+    return x
+
+
+def _in_a_scan(x: jax.Array, ours: Step, rivals: dict[str, Step]) -> Iterator[Row]:
+    def scanned(step: Step) -> Callable[[], jax.Array]:
+        f = jax.jit(
+            lambda x: jax.lax.scan(lambda x, _: (_repeat(step, 8, x), None), x, length=500)[0]
+        )
+        np.testing.assert_array_equal(f(x), x + 4000)
+        return functools.partial(f, x)
+
+    first, *others = (t / 4000 for t in race(*map(scanned, (ours, *rivals.values()))))
+    for name, seconds in zip(rivals, others, strict=True):
+        target = 1 / 1.05 if name == "jax.ffi by hand" else None
+        yield Row("One of 8 tiny kernels in a scan body", first, name, seconds, target)
+
+
+def _eager(x: jax.Array, ours: Step) -> Row:
+    op, jitted = jk.op(ours), jax.jit(lambda x: x + 1)
+    op.defjvp(lambda primals, tangents: (op(*primals), *tangents))
+    np.testing.assert_array_equal(op(x), jitted(x))
+    times = race(lambda: op(x), lambda: jitted(x), rounds=21)
+    return Row("Eager call of an op", times[0], "a jitted jax.numpy call", times[1], 1 / 1.1)
+
+
+def _build_row_dot() -> None:
+    launch = (
+        "row_dot<false><<<y->element_count(), 128, 0, stream>>>"
+        "(x.typed_data(), w.typed_data(), y->typed_data(), w.element_count())"
+    )
+    peers.handwritten("row_dot", _ROW_DOT, ["x", "w"], launch)
+
+
+def _vmapped(sequential: bool) -> Iterator[Row]:
+    kernel = jk.Module(_ROW_DOT).row_dot
+    x = jax.random.normal(jax.random.key(0), (4096, 8, 2048))
+    w = jax.random.normal(jax.random.key(1), (4096, 2048))
+    ours = jax.vmap(lambda x, w: kernel[False](8, 128)(x, w, jk.out(8), 2048))
+    rivals = {
+        "the kernel batched by hand": (
+            lambda x, w: kernel[True]((8, 4096), 128)(x, w, jk.out((4096, 8)), 2048),
+            1 / 1.05,
+        )
+    }
+    if sequential:
+        one = jax.ffi.ffi_call("row_dot", peers.like(x[0, :, 0]), vmap_method="sequential")
+        rivals['vmap_method="sequential"'] = (jax.vmap(one), 100)
+    for name, (rival, target) in rivals.items():
+        calls = [functools.partial(jax.jit(f), x, w) for f in (ours, rival)]
+        np.testing.assert_array_equal(calls[0](), calls[1]())
+        times = race(*calls)
+        yield Row("vmap of a row-dot kernel", times[0], name, times[1], target)
+
+
+def _traced_scalar() -> Row:
+    scale = jk.Module(_SCALE).scale
+    x, a = jax.random.normal(jax.random.key(0), (2**28,)), jnp.float32(1.5)
+    ours = jax.jit(lambda x, a: scale(threads=x.size // 4)(x, a, jk.out(x), x.size // 4))
+    fused = jax.jit(jnp.multiply)
+    assert (ours(x, a) == fused(x, a)).all()
+    times = race(lambda: ours(x, a), lambda: fused(x, a))
+    return Row("Scaling 1 GiB by a traced scalar", times[0], "XLA's fusion", times[1], 0.95)
+
+
+def _with_table(size: int) -> Step:
+    values = ",".join(map(str, np.random.default_rng(0).integers(2**31, size=size)))
+    kernel = jk.Module(f"""
+        __device__ const int table[] = {{{values}}};
+        __global__ void look_up(const float* x, float* y) {{
+          y[threadIdx.x] = table[unsigned(x[threadIdx.x]) % {size}];
+        }}""").look_up
+    assert len(kernel.cubin) > 4 * size
+    return lambda x: kernel(1, x.size)(x, jk.out(x))
+
+
+def _compile_times(x: jax.Array, calls: int, *steps: Step) -> list[float]:
+    def once(step: Step) -> float:
+        jax.clear_caches()
+        start = time.perf_counter()
+        jax.jit(functools.partial(_repeat, step, calls)).lower(x).compile()
+        return time.perf_counter() - start
+
+    samples = [[once(step) for step in steps] for _ in range(6)][1:]
+    return [statistics.median(times) for times in zip(*samples, strict=True)]

@@ -1,0 +1,78 @@
+"""Starting up. Every sample is a fresh process with empty caches and JAX's backend started. It
+times from importing the route to holding `x + 1` on 1024 floats. Medians of five samples; routes
+through nvcc are sampled once."""
+
+from __future__ import annotations
+
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+
+from benchmarks import peers
+from benchmarks.harness import Row
+
+NEEDS = "gpu"
+_SAMPLES = 5
+_TARGETS = {"Pallas on Triton": 1, "jax.ffi by hand": 40}
+
+_FIRST_RESULT = """
+import sys, time, jax, numpy as np
+from benchmarks import peers
+x = jax.numpy.arange(peers.SIZE, dtype="float32").block_until_ready()
+print(flush=True), input()
+start = time.perf_counter()
+y = jax.jit(getattr(peers, sys.argv[1])())(x).block_until_ready()
+print(time.perf_counter() - start, flush=True)
+assert (np.asarray(y) == np.asarray(x) + 1).all()
+"""
+
+_IMPORT = """
+from time import perf_counter as now
+start = now(); import jax; middle = now(); import jaxkern
+print(now() - middle, middle - start)
+"""
+
+
+def run() -> Iterator[Row]:
+    samples = [_python(_IMPORT).communicate()[0].split() for _ in range(_SAMPLES)]
+    ours, theirs = (statistics.median(map(float, times)) for times in zip(*samples, strict=True))
+    yield Row("import jaxkern, after import jax", ours, "import jax", theirs, 10)
+
+    rivals = peers.installed()
+    times = _first_results([peers.jaxkern, *rivals.values()])
+    for name, route in rivals.items():
+        yield Row(
+            "Source to first result", times[peers.jaxkern], name, times[route], _TARGETS.get(name)
+        )
+
+
+def _python(code: str, *args: str, **env: str) -> subprocess.Popen[str]:
+    command, pipe = [sys.executable, "-Wignore", "-c", code, *args], subprocess.PIPE
+    return subprocess.Popen(command, env=os.environ | env, stdin=pipe, stdout=pipe, text=True)
+
+
+def _first_results(routes: list[peers.Route]) -> dict[peers.Route, float]:
+    """All processes start at once, and are timed one by one when all are idle."""
+    slow = (peers.jax_ffi, peers.jax_tvm_ffi)
+    order = [route for i in range(_SAMPLES) for route in routes if i == 0 or route not in slow]
+    times: dict[peers.Route, list[float]] = {route: [] for route in routes}
+    with tempfile.TemporaryDirectory() as folder:
+        processes = [
+            _python(
+                _FIRST_RESULT,
+                route.__name__,
+                CUDA_CACHE_DISABLE="1",
+                JAXKERN_CACHE_DIR=f"{folder}/{i}",
+                CUPY_CACHE_DIR=f"{folder}/{i}",
+            )
+            for i, route in enumerate(order)
+        ]
+        for process in processes:
+            process.stdout.readline()
+        for route, process in zip(order, processes, strict=True):
+            times[route].append(float(process.communicate("\n")[0]))
+            assert process.returncode == 0, f"{route.__name__} gave a wrong result"
+    return {route: statistics.median(samples) for route, samples in times.items()}
