@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from support import cuda_hlo, normal, run_python
+from support import cuda_hlo, gpu_launches, normal, run_python
 
 import jaxkern as jk
 
@@ -16,7 +16,9 @@ cu = jk.Module(r"""
 __global__ void axpy(float a, const float* x, const float* y, float* z, int n) {
   if (INDEX < n) z[INDEX] = a * x[INDEX] + (y ? y[INDEX] : 0.0f);
 }
-template <class T> __global__ void copy(const T* x, T* y, int n) { if (INDEX < n) y[INDEX] = x[INDEX]; }
+template <class T> __global__ void copy(const T* x, T* y, int n) {
+  if (INDEX < n) y[INDEX] = x[INDEX];
+}
 template <class T> __global__ void put(T value, T* y) { *y = value; }
 __global__ void increment(int* x, int n) { if (INDEX < n) x[INDEX] += 1; }
 __global__ void reverse_into(const int* x, int* y, int n) {
@@ -311,8 +313,6 @@ def test_differentiating_a_launch_says_how_to_add_a_rule():
 
 @pytest.mark.gpu
 def test_launches_are_captured_in_cuda_graphs():
-    from support import gpu_launches
-
     def body(x, _):
         for _ in range(8):
             x = cu.increment(1, 32)(jk.inout(x), 32)
