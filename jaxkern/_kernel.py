@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxkern._compile.base import Compiled, DType, Function
 from jaxkern._errors import ArgumentError, CompileError
-from jaxkern._launch import attributes, geometry, limits
+from jaxkern._launch import attributes, driver, geometry, limits
 from jaxkern._launch.arrays import describe
 from jaxkern._launch.attributes import Attributes, Settings
 from jaxkern._launch.call import Dispatcher, call
@@ -145,7 +145,7 @@ class Kernel:
     @property
     def cubin(self) -> bytes:
         """The machine code for the target; for sm_80 where there is no GPU and no `arch`."""
-        if (cubin := self._machine_code().cubin) is None:
+        if (cubin := self._compiled().cubin or self._machine_code().cubin) is None:
             raise CompileError(f"{self._function.name} is a function pointer, and has no image.")
         return cubin
 
@@ -161,11 +161,13 @@ class Kernel:
 
     def with_attributes(self, **values: int) -> Kernel:
         """A new kernel with settable function attributes set."""
-        return Kernel(self._function, self._dispatch, attributes.updated(self._settings, values))
+        settings = attributes.updated(self._settings, values)
+        limits.check_settings(self._function.name, settings)
+        return Kernel(self._function, self._dispatch, settings)
 
     def occupancy(self, block: Sizes, shared: int = 0) -> int:
         """The blocks of that size that a multiprocessor of the default device holds at once."""
-        compiled = self._machine_code()
+        compiled = self._for_driver()
         threads = math.prod(geometry.dim3(compiled.name, "block", block, least=1))
         shared = geometry.size(compiled.name, "shared", shared)
         static = resources(compiled).static_shared
@@ -178,8 +180,14 @@ class Kernel:
     def _machine_code(self) -> Compiled:
         return self._function.compile(real_arch(device().arch))
 
+    def _for_driver(self) -> Compiled:
+        driver.default_ordinal()  # Without a GPU, that is what to say.
+        compiled = self._machine_code()
+        limits.check_inspectable(compiled, self._settings, device())
+        return compiled
+
     def _loaded(self) -> LoadedKernel:
-        return self._dispatch.loaded(self._machine_code(), self._settings)
+        return self._dispatch.loaded(self._for_driver(), self._settings)
 
 
 class DeviceFunction:

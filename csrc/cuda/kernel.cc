@@ -20,7 +20,8 @@ std::shared_ptr<LoadedKernel> LoadedKernel::For(const Plan& plan, std::string_vi
   auto load = [&] {
     return std::make_shared<LoadedKernel>(plan, FindImage(plan.image_key, image));
   };
-  if (plan.writes_variables || !plan.symbols.empty()) return load();
+  bool foreign = plan.symbol.empty();  // Its address may come to hold another function.
+  if (foreign || plan.writes_variables || !plan.symbols.empty()) return load();
   static auto& kernels = *new WeakCache<LoadedKernel>;
   std::string key = Concat(plan.image_key, " ", plan.symbol);
   for (auto [attribute, value] : plan.attributes) key += Concat(" ", attribute, "=", value);

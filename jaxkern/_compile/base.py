@@ -57,7 +57,11 @@ class Compiled:
     ptxas_options: tuple[str, ...] = ()  # to pass again when the PTX is rewritten
     assumes_aligned: bool = False  # the source may assume more alignment than its PTX shows
     tile: bool = False
-    pointer: int = 0  # a CUfunction or CUkernel of this process, in place of an image
+    pointer: int = 0  # a CUfunction of this process, in place of an image
+
+    @property
+    def has_machine_code(self) -> bool:
+        return bool(self.cubin or self.pointer)
 
     @functools.cached_property
     def digest(self) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from jaxkern._errors import ArgumentError, LaunchError
@@ -16,7 +16,10 @@ Settings = tuple[tuple[int, int], ...]
 
 @dataclasses.dataclass(frozen=True)
 class Attributes:
-    """Every `CUfunction_attribute`, in the driver's order, by CuPy's name where it has one."""
+    """Every `CUfunction_attribute`, in the driver's order, by CuPy's name where it has one.
+
+    The last two are None if the driver or cuda-bindings is too old to know them.
+    """
 
     max_threads_per_block: int
     shared_size_bytes: int
@@ -34,6 +37,8 @@ class Attributes:
     required_cluster_depth: int
     non_portable_cluster_size_allowed: int
     cluster_scheduling_policy_preference: int
+    device_node_update_supported: int | None
+    shared_memory_mode: int | None
 
 
 NUMBERS = {field.name: number for number, field in enumerate(dataclasses.fields(Attributes))}
@@ -48,14 +53,20 @@ _RANGES = {
     "cluster_scheduling_policy_preference": (0, 2),
 }
 CLUSTER_SIZES = ("required_cluster_width", "required_cluster_height", "required_cluster_depth")
+CLUSTER_SETTINGS = tuple(name for name in _RANGES if "cluster" in name)
 
 
 def read(kernel: LoadedKernel) -> Attributes:
-    return Attributes(*map(kernel.attribute, NUMBERS.values()))
+    return Attributes(*kernel.attributes(NUMBERS.values()))
 
 
 def get(settings: Settings, name: str) -> int | None:
     return dict(settings).get(NUMBERS[name])
+
+
+def without(settings: Settings, names: Iterable[str]) -> Settings:
+    numbers = {NUMBERS[name] for name in names}
+    return tuple(pair for pair in settings if pair[0] not in numbers)
 
 
 def updated(settings: Settings, values: Mapping[str, Any]) -> Settings:

@@ -29,6 +29,7 @@ _CARDS = {
     120: (99, 170),
     121: (99, 48),
 }
+MOST_SHARED = max(card[0] for card in _CARDS.values()) * 1024
 
 
 @dataclass(frozen=True, repr=False)

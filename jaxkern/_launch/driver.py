@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -41,7 +41,7 @@ def call(name: str, *args: Any) -> Any:
     return results[0] if len(results) == 1 else results or None
 
 
-def _default_ordinal() -> int:
+def default_ordinal() -> int:
     api()
     chosen = jax.config.jax_default_device
     try:
@@ -62,7 +62,7 @@ def _primary_context(ordinal: int) -> Any:
 @contextlib.contextmanager
 def default_context() -> Iterator[None]:
     """Makes the context that JAX uses on its default GPU current."""
-    call("cuCtxPushCurrent", _primary_context(_default_ordinal()))
+    call("cuCtxPushCurrent", _primary_context(default_ordinal()))
     try:
         yield
     finally:
@@ -72,7 +72,7 @@ def default_context() -> Iterator[None]:
 def device_attribute(name: str) -> int:
     """A `CUdevice_attribute` of the default GPU, named without its prefix."""
     attribute = getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-    return call("cuDeviceGetAttribute", attribute, call("cuDeviceGet", _default_ordinal()))
+    return call("cuDeviceGetAttribute", attribute, call("cuDeviceGet", default_ordinal()))
 
 
 class LoadedKernel:
@@ -83,27 +83,44 @@ class LoadedKernel:
         self._settings = settings
         self._kernel = None
         if not compiled.pointer:
-            library = call("cuLibraryLoadData", compiled.cubin, None, None, 0, None, None, 0)
-            weakref.finalize(self, api().cuLibraryUnload, library).atexit = False
-            self._kernel = call("cuLibraryGetKernel", library, compiled.symbol.encode())
+            with self._blaming(), default_context():
+                library = call("cuLibraryLoadData", compiled.cubin, None, None, 0, None, None, 0)
+                weakref.finalize(self, api().cuLibraryUnload, library).atexit = False
+                self._kernel = call("cuLibraryGetKernel", library, compiled.symbol.encode())
 
     def function(self) -> Any:
         """The `CUfunction` on the default GPU."""
-        if self._kernel is None:
-            return api().CUfunction(self._compiled.pointer)
-        with default_context():
-            function = call("cuKernelGetFunction", self._kernel)
-            for attribute, value in self._settings:
-                call("cuFuncSetAttribute", function, api().CUfunction_attribute(attribute), value)
+        with self._blaming(), default_context():
+            if self._kernel is None:
+                function = api().CUfunction(self._compiled.pointer)
+            else:
+                function = call("cuKernelGetFunction", self._kernel)
+            for number, value in self._settings:
+                which = api().CUfunction_attribute(number)
+                present = call("cuFuncGetAttribute", which, function)
+                # Of another's function, only the limit on shared memory is set, and only raised.
+                if present < value or (present != value and self._kernel is not None):
+                    call("cuFuncSetAttribute", function, which, value)
         return function
 
-    def attribute(self, attribute: int) -> int:
+    def attributes(self, numbers: Iterable[int]) -> list[Any]:
+        """The value of each `CUfunction_attribute`, or None if it is too new."""
+        function = self.function()
+        known = {int(which): which for which in api().CUfunction_attribute}
         with default_context():
-            which = api().CUfunction_attribute(attribute)
-            return call("cuFuncGetAttribute", which, self.function())
+            answers = [n in known and api().cuFuncGetAttribute(known[n], function) for n in numbers]
+        return [answer[1] if answer and not answer[0] else None for answer in answers]
 
     def occupancy(self, threads: int, shared: int) -> int:
         """The resident blocks of a multiprocessor."""
-        with default_context():
-            query = "cuOccupancyMaxActiveBlocksPerMultiprocessor"
-            return call(query, self.function(), threads, shared)
+        function = self.function()
+        with self._blaming(), default_context():
+            return call("cuOccupancyMaxActiveBlocksPerMultiprocessor", function, threads, shared)
+
+    @contextlib.contextmanager
+    def _blaming(self) -> Iterator[None]:
+        try:
+            yield
+        except LaunchError as error:
+            subject = f"{self._compiled.name}, built for {self._compiled.arch}"
+            raise LaunchError(f"The driver refused {subject}: {error}") from None

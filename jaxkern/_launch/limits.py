@@ -9,8 +9,8 @@ from typing import NoReturn
 from jaxkern._compile.base import Compiled
 from jaxkern._errors import LaunchError
 from jaxkern._launch import attributes
-from jaxkern._launch.attributes import CLUSTER_SIZES, Settings
-from jaxkern._launch.device import Device
+from jaxkern._launch.attributes import CLUSTER_SETTINGS, CLUSTER_SIZES, Settings
+from jaxkern._launch.device import MOST_SHARED, Device, device
 from jaxkern._launch.driver import LoadedKernel
 from jaxkern._launch.geometry import Dim3, Geometry
 from jaxkern._launch.resources import Resources, registers, resources
@@ -47,11 +47,11 @@ def checked(
     compiled: Compiled, shape: Geometry, settings: Settings, target: Device
 ) -> tuple[Geometry, Settings]:
     """The geometry with its block and cluster settled, and the settings that it needs."""
-    name, needs = compiled.name, resources(compiled)
-    shape = _with_block(compiled, shape)
+    name, shape = compiled.name, _with_block(compiled, shape)
     _check_sizes(name, "grid", shape.grid, MAX_GRID)
     if compiled.tile:
         return shape, settings
+    needs = resources(compiled)
     _check_block(compiled, shape, needs, target)
     shape = _with_cluster(name, shape, needs, settings, target)
     settings = with_shared(name, shape.shared, needs.static_shared, settings, target)
@@ -59,9 +59,33 @@ def checked(
         if target.is_interpreter:
             needs_gpu(name, "grid-wide synchronisation")
         raise LaunchError(f"{name} synchronises its whole grid: launch it with cooperative=True.")
-    if shape.cooperative and target.is_local:
+    # The launch carries the cluster's size, which the driver may refuse as an attribute.
+    settings = attributes.without(settings, CLUSTER_SIZES if shape.cluster else CLUSTER_SETTINGS)
+    if shape.cooperative and target.is_local and compiled.has_machine_code:
         _check_resident(compiled, shape, settings, target)
     return shape, settings
+
+
+def check_settings(name: str, settings: Settings) -> None:
+    """Refuses at once what no launch can have. Without a GPU, a target may yet be named."""
+    asked = attributes.get(settings, "max_dynamic_shared_size_bytes") or 0
+    if asked <= _DEFAULT_SHARED:
+        return
+    target = device()
+    most = MOST_SHARED if target.is_interpreter else target.max_shared
+    if asked > most:
+        raise LaunchError(
+            f"{name}: max_dynamic_shared_size_bytes is {asked}, but {target.arch} allows "
+            f"{target.max_shared} bytes of shared memory a block, static and dynamic together."
+        )
+
+
+def check_inspectable(compiled: Compiled, settings: Settings, target: Device) -> None:
+    """Refuses the settings that the driver would, with more to say."""
+    if settings and not compiled.tile:
+        needs = resources(compiled)
+        with_shared(compiled.name, 0, needs.static_shared, settings, target)
+        _one_cluster(compiled.name, None, needs, settings)
 
 
 def with_shared(
@@ -120,38 +144,29 @@ def _check_block(compiled: Compiled, shape: Geometry, needs: Resources, target: 
     _check_sizes(compiled.name, "block", shape.block, _MAX_BLOCK)
     if needs.required_block not in (None, shape.block):
         raise LaunchError(f"{asked}, but the kernel requires the block {needs.required_block}.")
-    if needs.max_threads is not None and shape.threads > needs.max_threads:
-        raise LaunchError(
-            f"{asked}, but the kernel's __launch_bounds__ allow {needs.max_threads}.\n"
-            f"  Pass a block of at most {needs.max_threads} threads."
-        )
+    bound = needs.max_threads or _MAX_THREADS
     if shape.threads > ALWAYS_FITS and (each := registers(compiled, target)):
         # Warps get registers in steps of 8 a thread, from four equal parts of the file.
         most = _REGISTERS // 4 // (-(-each // 8) * 8 * 32) * 4 * 32
-        if shape.threads > most:
+        if shape.threads > most and most <= bound:
             raise LaunchError(
                 f"{asked} of {each} registers each, but the {_REGISTERS} registers of a block "
                 f"allow {most} threads.\n"
                 f"  Use a smaller block, or declare __launch_bounds__({shape.threads})."
             )
+    if shape.threads > bound:
+        raise LaunchError(
+            f"{asked}, but the kernel's __launch_bounds__ allow {bound}.\n"
+            f"  Pass a block of at most {bound} threads."
+        )
 
 
 def _with_cluster(
     name: str, shape: Geometry, needs: Resources, settings: Settings, target: Device
 ) -> Geometry:
-    x, y, z = (attributes.get(settings, size) for size in CLUSTER_SIZES)
-    sources = {
-        "cluster=": shape.cluster,
-        "__cluster_dims__": needs.required_cluster,
-        "with_attributes": (x, y, z) if x and y and z else None,
-    }
-    given = {source: sizes for source, sizes in sources.items() if sizes}
-    if not given:
+    cluster = _one_cluster(name, shape.cluster, needs, settings)
+    if cluster is None:
         return shape
-    if len(set(given.values())) > 1:
-        both = " and ".join(f"{sizes} from {source}" for source, sizes in given.items())
-        raise LaunchError(f"{name} got the clusters {both}.\n  Give one size.")
-    cluster = next(iter(given.values()))
     if target.is_interpreter:
         needs_gpu(name, "a cluster")
     if target.capability < 90:
@@ -168,6 +183,22 @@ def _with_cluster(
             "  Round the grid up to whole clusters."
         )
     return dataclasses.replace(shape, cluster=cluster)
+
+
+def _one_cluster(
+    name: str, asked: Dim3 | None, needs: Resources, settings: Settings
+) -> Dim3 | None:
+    x, y, z = (attributes.get(settings, size) for size in CLUSTER_SIZES)
+    sources = {
+        "cluster=": asked,
+        "__cluster_dims__": needs.required_cluster,
+        "with_attributes": (x, y, z) if x and y and z else None,
+    }
+    given = {source: sizes for source, sizes in sources.items() if sizes}
+    if len(set(given.values())) > 1:
+        both = " and ".join(f"{sizes} from {source}" for source, sizes in given.items())
+        raise LaunchError(f"{name} got the clusters {both}.\n  Give one size.")
+    return next(iter(given.values()), None)
 
 
 def _check_resident(compiled: Compiled, shape: Geometry, settings: Settings, gpu: Device) -> None:

@@ -1,14 +1,18 @@
-"""What a compiled kernel demands of its launch."""
+"""What a compiled kernel demands of its launch: from its PTX, its cubin or the driver."""
 
 from __future__ import annotations
 
 import weakref
+from typing import TYPE_CHECKING
 
 from jaxkern._compile.base import Compiled
-from jaxkern._launch.attributes import NUMBERS
+from jaxkern._launch import attributes
 from jaxkern._launch.device import Device
 from jaxkern._launch.driver import LoadedKernel
 from jaxkern._ptx import analysis
+
+if TYPE_CHECKING:
+    from jaxkern._compile.cubin import Entry
 
 Resources = analysis.Bounds
 
@@ -18,13 +22,34 @@ _registers: weakref.WeakKeyDictionary[Compiled, int] = weakref.WeakKeyDictionary
 
 def resources(compiled: Compiled) -> Resources:
     if compiled not in _resources:
-        assert compiled.ptx is not None
-        _resources[compiled] = analysis.bounds(compiled.ptx, compiled.symbol)
+        if compiled.ptx is not None:
+            _resources[compiled] = analysis.bounds(compiled.ptx, compiled.symbol)
+        elif compiled.pointer:
+            _resources[compiled] = _from_driver(compiled)
+        else:
+            _resources[compiled] = _from_cubin(compiled).bounds
     return _resources[compiled]
 
 
 def registers(compiled: Compiled, target: Device) -> int | None:
-    """The registers of a thread, where they are known."""
-    if target.is_local and compiled not in _registers:
-        _registers[compiled] = LoadedKernel(compiled).attribute(NUMBERS["num_regs"])
+    """The registers of a thread, or None where there is no machine code."""
+    if compiled not in _registers and compiled.has_machine_code:
+        if target.is_local or compiled.pointer:  # The driver answers sooner than pyelftools loads.
+            _registers[compiled] = attributes.read(LoadedKernel(compiled)).num_regs
+        else:
+            _registers[compiled] = _from_cubin(compiled).registers
     return _registers.get(compiled)
+
+
+def _from_cubin(compiled: Compiled) -> Entry:
+    from jaxkern._compile import cubin
+
+    assert compiled.cubin is not None
+    return cubin.read(compiled.cubin, f"The image of {compiled.name}").kernels[compiled.symbol]
+
+
+def _from_driver(compiled: Compiled) -> Resources:
+    values = attributes.read(LoadedKernel(compiled))
+    x, y, z = (getattr(values, size) for size in attributes.CLUSTER_SIZES)
+    cluster = (x, y, z) if x else None
+    return Resources(values.max_threads_per_block, None, cluster, values.shared_size_bytes, False)

@@ -1,0 +1,73 @@
+"""What a symbol says of its C++ name and types."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import re
+from typing import Any, NamedTuple
+
+from jaxkern._source.tokens import join, nesting, split, split_list
+
+_NAMELESS = r"(\(anonymous namespace\)|_INTERNAL_\w+|_GLOBAL__N_\w+)::"
+
+
+class Name(NamedTuple):
+    """`parameters` is None for a variable and for an `extern "C"` function."""
+
+    base: str  # with its namespaces
+    arguments: tuple[str, ...] = ()  # of a template
+    parameters: tuple[str, ...] | None = None
+
+    def __str__(self) -> str:
+        return self.base + (f"<{', '.join(self.arguments)}>" if self.arguments else "")
+
+
+def demangle(symbol: str) -> Name:
+    """The name of a symbol. One that is not mangled is its own name."""
+    text = _demangled(symbol) if symbol.startswith("_Z") else None
+    if text is None:
+        return Name(symbol)
+    return parse(re.sub(_NAMELESS, "", text).removeprefix("void "))
+
+
+def parse(text: str) -> Name:
+    """Reads `ns::name<arguments>(parameters)`, whose lists are optional."""
+    base: list[str] = []
+    lists: dict[str, list[str]] = {}
+    inside = base
+    for depth, token in nesting(split(text)):
+        if depth:
+            inside.append(token)
+        elif token in ("<", "("):
+            inside = lists[token] = []
+        elif token not in (">", ")"):
+            base.append(token)
+    items = {opener: tuple(map(join, split_list(tokens))) for opener, tokens in lists.items()}
+    return Name(join(base), items.get("<", ()), items.get("("))
+
+
+def canonical(text: str) -> str:
+    """A type or a template argument, without the differences that make none to a launch."""
+    text = re.sub(r"\b(\d+)[ul]+\b|\([\w ]+\) ?(?=-?\d)", r"\1", text, flags=re.IGNORECASE)
+    text = re.sub(r"\blong long\b", "long", re.sub(r"\bunsigned int\b", "unsigned", text))
+    text = re.sub(r"\b__\d+::", "", text)  # the versioned namespaces of CUDA's library
+    return text.replace(" ", "")
+
+
+def _demangled(symbol: str) -> str | None:
+    runtime = _runtime()
+    address = runtime["__cxa_demangle"](symbol.encode(errors="replace"), None, None, None)
+    if not address:
+        return None
+    text = ctypes.string_at(address).decode(errors="replace")
+    runtime["free"](ctypes.c_void_p(address))
+    return text
+
+
+@functools.cache
+def _runtime() -> dict[str, Any]:
+    """Two functions of the C++ runtime, which jaxlib needs too."""
+    demangler = ctypes.CDLL("libstdc++.so.6")["__cxa_demangle"]
+    demangler.restype = ctypes.c_void_p
+    return {"__cxa_demangle": demangler, "free": ctypes.CDLL(None).free}
