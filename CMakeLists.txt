@@ -33,7 +33,7 @@ target_compile_options(_native PRIVATE -O2 -Wall -Wextra $<$<BOOL:${JAXKERN_WERR
 
 # PTX has directed rounding and wrapping integers, and fuses only where it says so.
 set_source_files_properties(${INTERPRETER_SOURCES} PROPERTIES
-                            COMPILE_OPTIONS "-frounding-math;-ffp-contract=off;-fwrapv")
+                            COMPILE_OPTIONS "-frounding-math;-ffp-contract=off;-fwrapv;-fno-math-errno;-fno-trapping-math")
 
 if(JAXKERN_SANITIZE)
   target_compile_options(_native PRIVATE -fsanitize=${JAXKERN_SANITIZE} -fno-sanitize-recover=all -g1)

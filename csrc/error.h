@@ -2,34 +2,13 @@
 #pragma once
 
 #include <exception>
-#include <sstream>
-#include <stdexcept>
-#include <string>
 
+#include "fail.h"
 #include "xla/ffi/api/ffi.h"
 
 namespace jaxkern {
 
 namespace ffi = xla::ffi;
-
-template <class... Parts>
-std::string Concat(const Parts&... parts) {
-  std::ostringstream text;
-  (text << ... << parts);
-  return text.str();
-}
-
-template <class... Parts>
-[[noreturn]] void Fail(const Parts&... parts) {
-  throw std::runtime_error(Concat(parts...));
-}
-
-template <class... Parts>
-void Check(bool condition, const Parts&... parts) {
-  if (!condition) [[unlikely]] {
-    Fail(parts...);
-  }
-}
 
 // Runs `body`, and returns what it throws as XLA's error.
 template <class Body>

@@ -1,0 +1,112 @@
+// atom and red. The lanes of a warp take their turns in order.
+#include <cstring>
+
+#include "cpu/access.h"
+#include "cpu/float.h"
+
+namespace jaxkern::cpu {
+namespace {
+
+enum Kind { kAdd, kMin, kMax, kAnd, kOr, kXor, kIncrement, kDecrement, kExchange, kCompareAndSwap };
+
+uint64_t AddFloats(const Type& type, uint64_t old, uint64_t x, Space space) {
+  if (type.wide()) return ToLane(FromLane<double>(old) + FromLane<double>(x));
+  if (type == "f32") {
+    float p = FromLane<float>(old), q = FromLane<float>(x);
+    // Only the units in global memory flush subnormals.
+    return ToLane(Canonical(space == Space::kShared ? p + q : Flush(Flush(p) + Flush(q))));
+  }
+  auto add = [&](uint32_t p, uint32_t q) {
+    return IsHalf(type) ? ToHalf(FromHalf(p) + FromHalf(q))
+                        : ToBfloat(FromBfloat(p) + FromBfloat(q));
+  };
+  return add(old, x) | (type.packed() ? add(old >> 16, x >> 16) << 16 : 0);
+}
+
+uint64_t Update(Kind kind, const Type& type, uint64_t old, uint64_t x, uint64_t y, Space space) {
+  uint64_t flip = uint64_t{type.is_signed()} << (type.bits - 1);
+  switch (kind) {
+    case kAdd:
+      return type.is_float() ? AddFloats(type, old, x, space) : old + x;
+    case kMin:
+      return (x ^ flip) < (old ^ flip) ? x : old;
+    case kMax:
+      return (x ^ flip) > (old ^ flip) ? x : old;
+    case kAnd:
+      return old & x;
+    case kOr:
+      return old | x;
+    case kXor:
+      return old ^ x;
+    case kIncrement:
+      return old >= x ? 0 : old + 1;
+    case kDecrement:
+      return old == 0 || old > x ? x : old - 1;
+    case kExchange:
+      return x;
+    default:
+      return old == x ? y : old;
+  }
+}
+
+struct Atomic {
+  void operator()(Warp& w, Mask lanes) const {
+    Races& races = w.block.races;
+    if (releases) races.Fence(w, lanes);
+    if (returns) w.Poll();
+    for (int lane : Each(lanes)) {
+      Target target = Locate(w, lane, access);
+      if (target.space == Space::kLocal) w.Fault(lane, "atomic operation on local memory.");
+      uint64_t old = 0;
+      std::memcpy(&old, target.data, access.bytes);
+      uint64_t updated = Update(kind, type, old, Get(w, x, lane), Get(w, y, lane), target.space);
+      races.Acquire(w.Thread(lane), target.address);
+      WriteBytes(w, lane, target, &updated, access.bytes, Races::kStrong);
+      races.Publish(w.Thread(lane), target.address);
+      if (!returns) continue;
+      std::memcpy(w.Get<char>(result) + lane * (result.wide ? 8 : 4), &old, result.wide ? 8 : 4);
+      if (target.space != Space::kGlobal) continue;
+      if (lane == First(lanes)) w.block.PollGlobal(target.address, old);
+      if (kind >= kExchange && updated != old) w.block.Progress();
+    }
+  }
+
+  uint64_t Get(const Warp& w, Value value, int lane) const {
+    return value.wide ? w.Get<uint64_t>(value)[lane]
+                      : w.Get(value)[lane] & (~0u >> (32 - type.bits));
+  }
+
+  Kind kind;
+  Type type;
+  Access access;
+  Value x, y, result;
+  bool returns, releases;
+};
+
+void BindAtomic(Binder& b) {
+  Atomic a{};
+  a.kind = Kind(b.NeedOne({"add", "min", "max", "and", "or", "xor", "inc", "dec", "exch", "cas"}));
+  // Locks in shared memory work without fences, and are often written so.
+  a.releases = TakeOrder(b).releases || a.kind >= kExchange;
+  Space space = b.TakeSpace();
+  b.TakeCacheHints();
+  a.type = b.TakeType({"b16", "b32", "b64", "u32", "u64", "s32", "s64", "f32", "f64", "f16",
+                       "f16x2", "bf16", "bf16x2"});
+  b.Require(!a.type.is_float() || a.kind == kAdd);
+  if (IsHalf(a.type) || IsBfloat(a.type)) b.Take("noftz");
+  size_t first = b.opcode() == "atom";
+  uint32_t bytes = a.type.bits / 8;
+  a.access = {b.ReadAddress(b[first], space), Access::kAtomic, bytes, bytes, bytes};
+  a.x = b.Read(first + 1, a.type);
+  a.y = a.kind == kCompareAndSwap ? b.Read(first + 2, a.type) : a.x;
+  a.returns = first && !b.IsUnused(b[0]);
+  if (a.returns) a.result = b.Output(b[0], a.type);
+  Declare(b, a.access, true);
+  b.Emit(a);
+}
+
+}  // namespace
+
+Rules AtomicRules() { return {{"atom", BindAtomic}, {"red", BindAtomic}}; }
+
+}  // namespace jaxkern::cpu

@@ -1,0 +1,191 @@
+// Runs the warps of a block in turn, and words its faults.
+#include "cpu/block.h"
+
+#include <algorithm>
+
+#include "fail.h"
+
+namespace jaxkern::cpu {
+namespace {
+
+constexpr uint32_t kTicksBetweenWatches = 256;
+constexpr uint64_t kRepeatsBeforeStall = 64;
+
+Launch::Dim3 Unravel(uint64_t index, const Launch::Dim3& sizes) {
+  return {uint32_t(index % sizes[0]), uint32_t(index / sizes[0] % sizes[1]),
+          uint32_t(index / sizes[0] / sizes[1])};
+}
+
+std::string Triple(const Launch::Dim3& index) {
+  return Concat("(", index[0], ", ", index[1], ", ", index[2], ")");
+}
+
+std::string NameExample(int64_t example, const std::vector<int64_t>& batch) {
+  if (batch.empty()) return "";
+  std::string indices;
+  for (size_t axis = batch.size(); axis-- > 0; example /= batch[axis]) {
+    indices.insert(0, Concat(axis ? ", " : "", example % batch[axis]));
+  }
+  return Concat(", vmap example ", batch.size() > 1 ? Concat("(", indices, ")") : indices);
+}
+
+}  // namespace
+
+Block::Block(const Launch& launch, std::function<std::string()> watch)
+    : launch(launch), races(*this), watch_(std::move(watch)) {
+  for (uint32_t warp = 0; warp * kLanes < launch.Threads(); ++warp) {
+    warps_.emplace_back(*this, warp);
+    for (auto& axis : thread_index) axis.emplace_back();
+    for (int lane = 0; lane < kLanes; ++lane) {
+      Launch::Dim3 thread = Unravel(warp * kLanes + lane, launch.block);
+      for (int axis = 0; axis < 3; ++axis) thread_index[axis][warp][lane] = thread[axis];
+    }
+  }
+  auto size_of = [&](uint32_t variable) -> uint64_t {
+    int64_t size = launch.program.variables[variable].size;
+    return size ? size : launch.dynamic_shared;
+  };
+  auto padded = [](uint64_t size) { return (size + 31) / 32 * 32; };
+  uint64_t bytes = 0;
+  for (uint32_t variable : launch.program.shared) bytes += padded(size_of(variable));
+  Check(bytes < SharedVariables::Start(1) / 2, launch.name, " asks for ", bytes,
+        " bytes of shared memory, which no GPU has.");
+  shared.resize(bytes);
+  shared_variables.emplace_back();
+  char* data = shared.data();
+  for (uint32_t variable : launch.program.shared) {
+    shared_variables.push_back(
+        {data, size_of(variable), Space::kShared, true, &launch.labels[variable]});
+    data += padded(size_of(variable));
+  }
+  races.Allocate();
+}
+
+void Block::Start(Memory& example, uint64_t number) {
+  memory = &example;
+  index = Unravel(number, launch.grid);
+  clock = polls_ = repeats_ = 0;
+  Poison(shared.data(), shared.size());
+  copies.clear();
+  races.Start();
+  std::ranges::fill(barriers_, Barrier());
+  live_warps_ = warps_.size();
+  for (Warp& warp : warps_) warp.Start();
+}
+
+bool Block::Run() {
+  while (live_warps_) {
+    bool ran = false;
+    for (Warp& warp : warps_) ran |= warp.Run();
+    if (!ran) Deadlock();
+    if (repeats_ >= kRepeatsBeforeStall && live_warps_) {
+      repeats_ = 0;
+      return false;
+    }
+  }
+  return true;
+}
+
+[[gnu::noinline]] void Block::Watch(const Warp& warp, Mask lanes) {
+  fuel_ = kTicksBetweenWatches;
+  if (std::string reason = watch_(); !reason.empty()) warp.Fault(First(lanes), reason);
+}
+
+void Block::PollGlobal(uint64_t address, uint64_t value) {
+  if (address == polled_address_ && polls_) {
+    repeats_ = value == polled_value_ ? repeats_ + 1 : 0;
+    polled_value_ = value;
+  }
+  if (std::has_single_bit(++polls_)) {
+    polled_address_ = address;
+    polled_value_ = value;
+  }
+}
+
+bool Block::Arrive(Warp& warp, int lane, uint32_t id, uint32_t threads, bool waits,
+                   uint32_t votes) {
+  if (id >= kBarriers || threads % kLanes) {
+    warp.Fault(lane,
+               Concat("invalid barrier ", id, " for ", threads, " threads. Barriers are 0 to ",
+                      kBarriers - 1, ", and count threads in multiples of ", kLanes, "."));
+  }
+  Barrier& barrier = barriers_[id];
+  barrier.expected = threads / kLanes == warps_.size() ? 0 : threads / kLanes;
+  barrier.arrived |= Mask{1} << warp.index;
+  barrier.waiting |= Mask{waits} << warp.index;
+  barrier.tally.threads += std::popcount(warp.alive());
+  barrier.tally.votes += votes;
+  ++barrier.warps;
+  races.Arrive(warp, id, waits);
+  return TryBarrier(barrier) || !waits;
+}
+
+bool Block::TryBarrier(Barrier& barrier) {
+  if (!barrier.warps || barrier.warps < (barrier.expected ? barrier.expected : live_warps_)) {
+    return false;
+  }
+  races.Pass(&barrier - barriers_, barrier.waiting,
+             uint32_t(std::popcount(barrier.waiting)) == live_warps_);
+  for (int warp : Each(barrier.waiting)) {
+    tallies_[warp] = barrier.tally;
+    warps_[warp].Release();
+  }
+  barrier = Barrier();
+  return true;
+}
+
+void Block::Retire() {
+  if (--live_warps_ == 0) return;
+  for (Barrier& barrier : barriers_) TryBarrier(barrier);
+}
+
+void Block::Deadlock() const {
+  const Warp* first_warp = nullptr;
+  const Path* first = nullptr;
+  struct Group {
+    std::string where;
+    uint32_t threads, first;
+  };
+  std::vector<Group> groups;
+  for (const Warp& warp : warps_) {
+    for (const Path& path : warp.paths()) {
+      uint32_t thread = warp.Thread(First(path.lanes));
+      if (!first || thread < first_warp->Thread(First(first->lanes))) {
+        first_warp = &warp;
+        first = &path;
+      }
+      std::string line = launch.program.Where(warp.PlaceOf(path.next - 1, path.frame));
+      std::string where = Concat(path.meeting->name,
+                                 path.meeting->name.starts_with("barrier")
+                                     ? ""
+                                     : Concat(std::hex, " with mask 0x", path.members),
+                                 line.empty() ? "" : " at ", line);
+      auto group = std::ranges::find(groups, where, &Group::where);
+      if (group == groups.end()) group = groups.insert(group, {where, 0, thread});
+      group->threads += std::popcount(path.lanes);
+      group->first = std::min(group->first, thread);
+    }
+  }
+  std::ranges::sort(groups, {}, &Group::first);
+  std::string message =
+      "deadlock: every thread waits for one that will never come. Each barrier needs all the "
+      "threads that it counts, and each warp operation all the lanes in its mask.";
+  for (const Group& group : groups) {
+    message += Concat("\n  ", group.threads, " from thread ", NameThread(group.first),
+                      " on wait in ", group.where);
+  }
+  first_warp->FaultAt(*first, message);
+}
+
+std::string Block::NameThread(uint32_t thread) const {
+  return Triple(Unravel(thread, launch.block));
+}
+
+void Block::Fault(uint32_t thread, uint32_t place, const std::string& message) const {
+  std::string line = launch.program.Where(place);
+  Fail("kernel ", launch.name, line.empty() ? "" : " at ", line, ", block ", Triple(index),
+       ", thread ", NameThread(thread), NameExample(memory->example, launch.batch), ":",
+       launch.program.Quote(place), "\n  ", message);
+}
+
+}  // namespace jaxkern::cpu

@@ -1,0 +1,4 @@
+#include "cpu/binder.h"
+namespace jaxkern::cpu {
+Rules MatrixRules() { return {}; }
+}  // namespace jaxkern::cpu

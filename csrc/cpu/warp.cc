@@ -1,0 +1,328 @@
+// The loop that executes steps, and the paths, calls and meetings of a warp.
+#include "cpu/warp.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "cpu/block.h"
+#include "cpu/rounding.h"
+#include "fail.h"
+
+namespace jaxkern::cpu {
+namespace {
+
+constexpr uint32_t kSpinsBeforeYield = 16;
+constexpr uint32_t kMaxDepth = 4096;
+constexpr size_t kMaxStackBytes = 64 << 20;
+
+size_t FrameBytes(const Function& function) {
+  return function.rows * sizeof(Row) + size_t{function.local_bytes} * kLanes;
+}
+
+std::string Hex(Mask lanes) { return Concat(std::hex, "0x", lanes); }
+
+}  // namespace
+
+bool HasWideVectors() {
+#ifdef __x86_64__
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") &&
+         __builtin_cpu_supports("bmi2");
+#else
+  return false;
+#endif
+}
+
+Warp::Warp(Block& block, uint32_t index) : block(block), index(index) {
+  const Program& program = block.launch.program;
+  steps_ = program.steps.data();
+  bases_[1] = reinterpret_cast<std::byte*>(const_cast<Row*>(program.constants.data()));
+}
+
+void Warp::Start() {
+  const Function& kernel = block.launch.program.functions[0];
+  uint32_t threads = block.launch.Threads() - index * kLanes;
+  alive_ = threads >= kLanes ? kAllLanes : (Mask{1} << threads) - 1;
+  step_ = steps_;
+  frame_ = nullptr;
+  polled_ = false;
+  spins_ = 0;
+  Frame* frame = NewFrame(kernel, 0);
+  frame->lanes = alive_;
+  paths_.push_back({alive_, steps_ + kernel.starts[0], frame});
+}
+
+bool Warp::Run() {
+  static const auto execute = Fast<&Warp::Execute>();
+  for (Path& path : paths_) {
+    if (path.state == Path::kYielded) path.state = Path::kReady;
+  }
+  bool ran = false;
+  for (; Pick(); ran = true) execute(*this);
+  return ran;
+}
+
+// Makes the deepest and then lowest path the running one, with all that are at the same step.
+[[gnu::noinline]] bool Warp::Pick() {
+  const Path* best = nullptr;
+  for (const Path& path : paths_) {
+    if (path.state != Path::kReady) continue;
+    if (!best || path.frame->depth > best->frame->depth ||
+        (path.frame->depth == best->frame->depth && path.next < best->next)) {
+      best = &path;
+    }
+  }
+  if (!best) return false;
+  Enter(best->frame);
+  step_ = best->next;
+  stop_ = steps_ + block.launch.program.steps.size();
+  active_ = 0;
+  for (size_t i = paths_.size(); i-- > 0;) {
+    Path& path = paths_[i];
+    if (path.state != Path::kReady || path.frame != frame_) continue;
+    if (path.next == step_) {
+      active_ |= path.lanes;
+      path = paths_.back();
+      paths_.pop_back();
+    } else {
+      stop_ = std::min(stop_, path.next);
+    }
+  }
+  return true;
+}
+
+void Warp::Enter(Frame* frame) {
+  frame_ = frame;
+  bases_[0] = reinterpret_cast<std::byte*>(frame->registers.data());
+}
+
+// Runs the active path until it ends, parts or reaches another.
+void Warp::Execute(Warp& w) {
+  const Step* step = w.step_;
+  alignas(64) std::byte scratch[2 * sizeof(Row)] = {};
+  while (step < w.stop_) {
+    const Step& s = *step++;
+    Mask lanes = w.active_;
+    if (s.guard != Step::kAlways) {
+      const uint32_t* predicate = w.Get(s.predicate);
+      Mask holds = Where([&](int i) { return predicate[i] != 0; });
+      lanes &= s.guard == Step::kIf ? holds : ~holds;
+      if (!lanes) continue;
+    }
+    if (s.kind <= Step::kRounded) [[likely]] {
+      bool whole = lanes == w.frame_->lanes;
+      if (s.kind == Step::kRounded) [[unlikely]]
+        SetRounding(s.rounding);
+      s.kernel(whole ? w.Get<void>(s.result) : scratch, w.Get(s.sources[0]), w.Get(s.sources[1]),
+               w.Get(s.sources[2]), w.Get(s.sources[3]), lanes);
+      if (s.kind == Step::kRounded) [[unlikely]]
+        SetRounding(Rounding::kNearest);
+      if (whole) continue;
+      if (s.result.wide) {
+        w.Set(s.result, reinterpret_cast<uint64_t*>(scratch), lanes);
+      } else {
+        w.Set(s.result, reinterpret_cast<uint32_t*>(scratch), lanes);
+      }
+      continue;
+    }
+    w.step_ = &s;
+    if (s.kind == Step::kAction) {
+      s.action(w, lanes);
+    } else if (lanes != w.active_ || (w.steps_ + s.target <= &s && w.polled_)) {
+      w.Jump(lanes, s.target);
+    } else {
+      step = w.steps_ + s.target;
+      if (step <= &s) w.block.Tick(w, lanes);
+    }
+  }
+  if (w.active_) w.paths_.push_back({w.active_, step, w.frame_});
+}
+
+// Ends the running path after this step, since the choice of path must be made again.
+void Warp::Leave(Mask lanes) {
+  active_ &= ~lanes;
+  stop_ = steps_;
+}
+
+// Whether a path that goes round a loop should let the others run.
+bool Warp::Loop() {
+  if (!std::exchange(polled_, false) || ++spins_ < kSpinsBeforeYield) return false;
+  spins_ = 0;
+  return true;
+}
+
+[[gnu::noinline]] void Warp::Jump(Mask lanes, uint32_t step) {
+  Path path{lanes, steps_ + step, frame_};
+  if (path.next <= step_) {
+    block.Tick(*this, lanes);
+    if (Loop()) path.state = Path::kYielded;
+  }
+  paths_.push_back(path);
+  Leave(lanes);
+}
+
+Frame* Warp::NewFrame(const Function& function, int lane) {
+  uint32_t depth = frame_ ? frame_->depth + 1 : 0;
+  stack_bytes_ += FrameBytes(function);
+  if (depth > kMaxDepth || stack_bytes_ > kMaxStackBytes) {
+    Fault(lane, Concat("stack overflow, ", depth, " calls deep. The limits are ", kMaxDepth,
+                       " calls and ", kMaxStackBytes / kLanes, " bytes for each thread."));
+  }
+  if (free_frames_.empty()) free_frames_.push_back(frames_.emplace_back(new Frame).get());
+  Frame* frame = free_frames_.back();
+  free_frames_.pop_back();
+  frame->function = &function;
+  frame->caller = frame_;
+  frame->call = step_;
+  frame->depth = depth;
+  frame->lanes = 0;
+  frame->registers.resize(function.rows);
+  Poison(frame->registers.data(), function.rows * sizeof(Row));
+  frame->local.resize(size_t{function.local_bytes} * kLanes);
+  Poison(frame->local.data(), frame->local.size());
+  return frame;
+}
+
+void Warp::Vacate(Frame* frame, Mask lanes) {
+  frame->lanes &= ~lanes;
+  if (frame->lanes) return;
+  if (frame->caller) std::erase(frame->caller->callees, frame);
+  stack_bytes_ -= FrameBytes(*frame->function);
+  free_frames_.push_back(frame);
+}
+
+char* Warp::Bytes(const Frame& frame, const Passed& passed, int lane) const {
+  if (!passed.in_register) {
+    size_t offset = size_t{frame.function->local_bytes} * lane + passed.local.offset;
+    return const_cast<char*>(frame.local.data()) + offset;
+  }
+  const void* base = passed.value.constant ? static_cast<void*>(bases_[1]) : frame.registers.data();
+  return static_cast<char*>(const_cast<void*>(base)) + passed.value.offset +
+         lane * (passed.value.wide ? 8 : 4);
+}
+
+void Warp::Pass(Mask lanes, const Frame& from, const std::vector<Passed>& sources, const Frame& to,
+                const std::vector<Passed>& targets) const {
+  for (size_t i = 0; i < std::min(sources.size(), targets.size()); ++i) {
+    size_t size = std::min(sources[i].local.size, targets[i].local.size);
+    for (int lane : Each(lanes)) {
+      std::copy_n(Bytes(from, sources[i], lane), size, Bytes(to, targets[i], lane));
+    }
+  }
+}
+
+void Warp::Call(Mask lanes, const Function& callee, const std::vector<Passed>& results,
+                const std::vector<Passed>& arguments) {
+  block.Tick(*this, lanes);
+  // Lanes that come late join the frame of those before them, so that their paths can merge.
+  auto joined = std::ranges::find_if(frame_->callees, [&](const Frame* frame) {
+    return frame->call == step_ && frame->function == &callee;
+  });
+  Frame* frame = joined != frame_->callees.end()
+                     ? *joined
+                     : frame_->callees.emplace_back(NewFrame(callee, First(lanes)));
+  frame->lanes |= lanes;
+  frame->results = &results;
+  Pass(lanes, *frame_, arguments, *frame, callee.parameters);
+  paths_.push_back({lanes, steps_ + callee.starts[0], frame});
+  Leave(lanes);
+}
+
+void Warp::Return(Mask lanes) {
+  if (!frame_->caller) return Exit(lanes);
+  Pass(lanes, *frame_, frame_->function->results, *frame_->caller, *frame_->results);
+  paths_.push_back({lanes, frame_->call + 1, frame_->caller});
+  Vacate(frame_, lanes);
+  Leave(lanes);
+}
+
+void Warp::Exit(Mask lanes) {
+  for (Frame* frame = frame_; frame; frame = frame->caller) Vacate(frame, lanes);
+  alive_ &= ~lanes;
+  Leave(lanes);
+  // Threads that have exited count as arrived.
+  for (size_t i = 0; i < paths_.size(); ++i) {
+    if (paths_[i].state == Path::kMeeting) TryMeeting(*paths_[i].meeting, paths_[i].members);
+  }
+  if (!alive_) block.Retire();
+}
+
+void Warp::Meet(Mask lanes, const Meeting& meeting) {
+  for (size_t i = 0; i < meeting.inputs.size(); ++i) {
+    Blend(exchange_.in[i].data(), Get(meeting.inputs[i]), lanes);
+  }
+  const uint32_t* masks = Get(meeting.members);
+  while (lanes) {
+    Mask members = masks[First(lanes)];
+    Mask group = meeting.members.constant
+                     ? lanes
+                     : lanes & Where([&](int i) { return masks[i] == members; });
+    lanes &= ~group;
+    if (group & ~members) {
+      int lane = First(group & ~members);
+      Fault(lane, Concat("lane ", lane, " executes ", meeting.name, " with the mask ", Hex(members),
+                         ", which leaves it out. Only the lanes in the mask may execute it."));
+    }
+    Path path{group, step_ + 1, frame_, Path::kMeeting, &meeting, members};
+    if (members & alive_ & ~group) {
+      paths_.push_back(path);
+      Leave(group);
+      TryMeeting(meeting, members);
+    } else if (meeting.complete(*this, group, exchange_)) {
+      for (size_t i = 0; i < meeting.outputs.size(); ++i) {
+        Set(meeting.outputs[i], exchange_.out[i].data(), group);
+      }
+    } else {
+      path.state = Path::kHeld;
+      paths_.push_back(path);
+      Leave(group);
+    }
+  }
+}
+
+void Warp::TryMeeting(const Meeting& meeting, Mask members) {
+  auto attends = [&](const Path& path) {
+    return path.state == Path::kMeeting && path.members == members &&
+           path.meeting->name == meeting.name;
+  };
+  Mask arrived = 0;
+  for (const Path& path : paths_) arrived |= attends(path) ? path.lanes : 0;
+  if (members & alive_ & ~arrived) return;
+  for (const Path& path : paths_) {
+    if (attends(path) && meeting.aligned && path.meeting != &meeting) {
+      FaultAt(path, Concat("the threads of a warp wait at different ", meeting.name,
+                           " instructions. All of them must come to the same one: move it out of "
+                           "the branch."));
+    }
+  }
+  bool done = meeting.complete(*this, arrived, exchange_);
+  for (Path& path : paths_) {
+    if (!attends(path)) continue;
+    path.state = done ? Path::kReady : Path::kHeld;
+    for (size_t i = 0; done && i < path.meeting->outputs.size(); ++i) {
+      Passed output{true, path.meeting->outputs[i], {}};
+      Blend(reinterpret_cast<uint32_t*>(Bytes(*path.frame, output, 0)), exchange_.out[i].data(),
+            path.lanes);
+    }
+  }
+}
+
+void Warp::Release() {
+  for (Path& path : paths_) {
+    if (path.state == Path::kHeld) path.state = Path::kReady;
+  }
+}
+
+uint32_t Warp::PlaceOf(const Step* step, const Frame* frame) const {
+  for (; !step->place && frame && frame->caller; frame = frame->caller) step = frame->call;
+  return step->place;
+}
+
+void Warp::Fault(int lane, const std::string& message) const {
+  block.Fault(Thread(lane), place(), message);
+}
+
+void Warp::FaultAt(const Path& path, const std::string& message) const {
+  block.Fault(Thread(First(path.lanes)), PlaceOf(path.next - 1, path.frame), message);
+}
+
+}  // namespace jaxkern::cpu

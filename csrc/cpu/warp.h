@@ -1,0 +1,138 @@
+// A warp: 32 threads that run together until a branch parts them. Of the paths that can run,
+// the one at the lowest step goes first, which brings them together again.
+#pragma once
+
+#include <memory>
+
+#include "cpu/memory.h"
+
+namespace jaxkern::cpu {
+
+class Block;
+
+// The registers and local memory of one call, for the lanes that are inside it.
+struct Frame {
+  const Function* function;
+  Frame* caller;
+  const Step* call;                    // in the caller
+  const std::vector<Passed>* results;  // in the caller
+  uint32_t depth;
+  Mask lanes;
+  std::vector<Frame*> callees;
+  std::vector<Row> registers;
+  std::vector<char> local;
+};
+
+// An instruction that lanes execute together, perhaps from several places in the code.
+struct Meeting {
+  using Lanes = std::array<uint32_t, kLanes>;
+  struct Exchange {
+    Lanes in[3], out[2];
+  };
+
+  std::string name;  // only meetings of the same name meet
+  Value members;
+  bool aligned = false;  // all members must come to this very instruction
+  std::vector<Value> inputs, outputs;
+  // Runs when all have come. It returns false if they must go on waiting, for `Warp::Release`.
+  std::function<bool(Warp&, Mask, Exchange&)> complete;
+};
+
+// Lanes that are at the same step of the same frame.
+struct Path {
+  enum State { kReady, kYielded, kMeeting, kHeld };
+
+  Mask lanes;
+  const Step* next;
+  Frame* frame;
+  State state = kReady;
+  const Meeting* meeting = nullptr;
+  Mask members = 0;
+};
+
+class Warp {
+ public:
+  Warp(Block& block, uint32_t index);
+
+  void Start();
+  // Runs until every lane has exited, waits or has yielded. Returns whether any lane ran.
+  bool Run();
+
+  template <class T = uint32_t>
+  T* Get(Value value) const {
+    return reinterpret_cast<T*>(bases_[value.constant] + value.offset);
+  }
+  template <class T>
+  void Set(Value value, const T* from, Mask lanes) const {
+    Blend(Get<T>(value), from, lanes);
+  }
+  template <class T>
+  void Fill(Value value, T bits, Mask lanes) const {
+    T* to = Get<T>(value);
+    if (lanes == frame_->lanes) {
+      for (int i = 0; i < kLanes; ++i) to[i] = bits;
+    } else {
+      for (int lane : Each(lanes)) to[lane] = bits;
+    }
+  }
+  // The bytes that one lane passes.
+  char* Bytes(const Frame& frame, const Passed& passed, int lane) const;
+
+  // These take lanes off the running path.
+  void Jump(Mask lanes, uint32_t step);
+  void Call(Mask lanes, const Function& callee, const std::vector<Passed>& results,
+            const std::vector<Passed>& arguments);
+  void Return(Mask lanes);
+  void Exit(Mask lanes);
+  void Meet(Mask lanes, const Meeting& meeting);
+
+  // Lets the lanes that a barrier holds go on.
+  void Release();
+  // Notes that the running path may be waiting for another thread, so that its loop yields.
+  void Poll() { polled_ = true; }
+
+  [[noreturn]] void Fault(int lane, const std::string& message) const;
+  [[noreturn]] void FaultAt(const Path& path, const std::string& message) const;
+  // The line that a path has reached, or else the nearest call on the way there.
+  uint32_t PlaceOf(const Step* step, const Frame* frame) const;
+  uint32_t place() const { return step_->place ? step_->place : PlaceOf(step_, frame_); }
+
+  Frame& frame() const { return *frame_; }
+  Mask alive() const { return alive_; }
+  const std::vector<Path>& paths() const { return paths_; }
+  uint32_t Thread(int lane) const { return index * kLanes + lane; }
+
+  Block& block;
+  const uint32_t index;
+
+ private:
+  static void Execute(Warp& warp);
+  bool Pick();
+  void Enter(Frame* frame);
+  void Leave(Mask lanes);
+  bool Loop();
+  Frame* NewFrame(const Function& function, int lane);
+  void Vacate(Frame* frame, Mask lanes);
+  void Pass(Mask lanes, const Frame& from, const std::vector<Passed>& sources, const Frame& to,
+            const std::vector<Passed>& targets) const;
+  void TryMeeting(const Meeting& meeting, Mask members);
+
+  std::byte* bases_[2];  // of the frame's registers, and of the constants
+  const Step* steps_;
+
+  // The running path, and the step where another one waits to join it.
+  Mask active_ = 0;
+  const Step *step_ = nullptr, *stop_ = nullptr;
+  Frame* frame_ = nullptr;
+  bool polled_ = false;
+  uint32_t spins_ = 0;
+
+  Mask alive_ = 0;
+  std::vector<Path> paths_;  // all but the running one
+  std::vector<std::unique_ptr<Frame>> frames_;
+  std::vector<Frame*> free_frames_;
+  size_t stack_bytes_ = 0;
+  Meeting::Exchange exchange_{};
+};
+
+}  // namespace jaxkern::cpu

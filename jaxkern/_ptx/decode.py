@@ -1,0 +1,242 @@
+"""Decodes PTX into the image that the interpreter runs.
+
+An image holds what one kernel can reach, with every name resolved. Exports store it, so later
+releases must go on reading each version. Version 1 is a record (see `_record.py`) of:
+
+    version
+    places     a list of (file, line, text of the line); the first stands for "unknown"
+    the number of variables, and the number of functions
+    variables  each (name, label, space, bytes, alignment, initial bytes, relocations); the
+               kernel's parameters come first, and dynamic shared memory has zero bytes
+    functions  each (name, defined, bits of each register as bytes, list of the sizes of its
+               local variables, results, parameters, code); the kernel comes first
+
+A relocation is (offset, first byte of the address, bytes, generic, operand). Code is text with
+a line for each instruction: `place guard opcode operands...`, where the opcode is spelt as in
+PTX. Results and parameters are operands too. Numbers are hexadecimal, and an operand is one of:
+
+    r5  n5           a register, or its negation     i1f  f3f800000  d0   a literal's bits
+    v2+8  l0+8       an address in a variable of the module, or of the call
+    F1  L2a          a function; an instruction      %tid.x   _   ?name   special; none; unknown
+    [ a ;  { a b ;   an address; a vector            ( a b ;  < a b ;     a list; `a|b`
+"""
+
+from __future__ import annotations
+
+import functools
+import posixpath
+from collections.abc import Iterable
+
+from jaxkern import _native  # type: ignore[attr-defined]
+from jaxkern._errors import CompileError
+from jaxkern._ptx import syntax
+from jaxkern._ptx.initializers import initial_bytes, readable_name
+from jaxkern._ptx.parser import parse
+from jaxkern._record import record
+
+_VERSION = 1
+_MASK = 2**64 - 1
+_QUOTED = 160  # characters of a line
+_OPAQUE = ("texref", "samplerref", "surfref")
+
+
+@functools.lru_cache(maxsize=16)
+def decode(ptx: str, symbol: str, sources: tuple[tuple[str, str], ...] = ()) -> bytes:
+    """The image of the kernel `symbol`. `sources` are the user's files, by their PTX names."""
+    module = parse(ptx)
+    kernel = module.functions.get(symbol)
+    if kernel is None or not (kernel.is_entry and kernel.scopes):
+        raise CompileError(f"The PTX defines no kernel `{symbol}`.")
+    image = _Linker(module, kernel, dict(sources)).image()
+    problem = "It has 32-bit addresses." if module.address_size != 64 else _native.refusal(image)
+    if problem:
+        raise CompileError(
+            f"The CPU interpreter cannot run `{readable_name(symbol, first=True)}`:\n  {problem}\n"
+            "  Run it on a GPU, or give its op a `reference` and run that under "
+            "jk.options(use_reference=True)."
+        )
+    return image
+
+
+class _Linker:
+    """Numbers the places, variables and functions as the kernel comes to use them."""
+
+    def __init__(
+        self, module: syntax.Module, kernel: syntax.Function, sources: dict[str, str]
+    ) -> None:
+        self.module = module
+        self.sources = {name: text.split("\n") for name, text in sources.items()}
+        self.places: dict[tuple[str, int, str], int] = {("", 0, ""): 0}
+        self.variables = list(kernel.parameters)
+        self.functions = [kernel]
+        self.numbers: dict[object, int] = {id(v): i for i, v in enumerate(self.variables)}
+        self.numbers[id(kernel)] = 0
+
+    def image(self) -> bytes:
+        functions: list[object] = []
+        variables: list[object] = []
+        while len(functions) < len(self.functions) or len(variables) < len(self.variables):
+            functions += [_Body(self, f).encode() for f in self.functions[len(functions) :]]
+            variables += [self._encode(v) for v in self.variables[len(variables) :]]
+        counts = len(variables), len(functions)
+        return record(_VERSION, list(self.places), counts, *variables, *functions)
+
+    def place(self, location: syntax.Location | None) -> int:
+        """The innermost line in the user's files, or without those the outermost of any."""
+        while location is not None:
+            file = self.module.files.get(location.file, "")
+            lines = self.sources.get(file)
+            if location.line and (lines or not (self.sources or location.inlined_at)):
+                text = "".join((lines or [])[location.line - 1 : location.line]).strip()
+                quoted = text[:_QUOTED].encode(errors="replace").decode()
+                place = posixpath.basename(file), location.line, quoted
+                return self.places.setdefault(place, len(self.places))
+            location = location.inlined_at
+        return 0
+
+    def symbol(self, name: str) -> str:
+        """The operand for a name that no function declares."""
+        if name in self.module.variables:
+            return self.variable(self.module.variables[name])
+        function = self.module.functions.get(self.module.aliases.get(name, name))
+        if function is not None and not function.is_entry:
+            return f"F{self._number(id(function), function, self.functions):x}"
+        if name == "WARP_SZ":
+            return "i20"
+        return name if name == "_" or name.startswith("%") else f"?{name}"
+
+    def variable(self, variable: syntax.Variable) -> str:
+        dynamic = variable.space == "shared" and variable.size == 0
+        if variable.type in _OPAQUE or (variable.linkage == "extern" and not dynamic):
+            return f"?{variable.name}"
+        return (
+            f"v{self._number('dynamic' if dynamic else id(variable), variable, self.variables):x}"
+        )
+
+    def _number(self, key: object, item: object, items: list) -> int:
+        if key not in self.numbers:
+            self.numbers[key] = len(items)
+            items.append(item)
+        return self.numbers[key]
+
+    def _encode(self, variable: syntax.Variable) -> tuple[object, ...]:
+        data, references = initial_bytes(variable)
+        relocations = []
+        for offset, size, to in references:
+            target = self.symbol(to.name)
+            if target[0] not in "vF":
+                raise CompileError(f"`{variable.name}` points to `{to.name}`, which needs a GPU.")
+            target += f"+{to.offset & _MASK:x}"
+            relocations.append((offset, to.byte or 0, size, to.generic, target))
+        label = readable_name(variable.name)
+        if variable.space == "param":
+            label = f"parameter {self.numbers[id(variable)] + 1}"
+        alignment = max(1, min(variable.align, 64))
+        return variable.name, label, variable.space, variable.size, alignment, data, relocations
+
+
+class _Body:
+    """Numbers the registers and the local variables of one function."""
+
+    def __init__(self, linker: _Linker, function: syntax.Function) -> None:
+        self.linker = linker
+        self.function = function
+        self.registers = bytearray()
+        self.locals: list[int] = []
+        self.declared: dict[tuple[syntax.Scope, str], str] = {}
+        self.seen: dict[tuple[syntax.Scope, str], str] = {}
+
+    def encode(self) -> tuple[object, ...]:
+        function = self.function
+        results = parameters = ""
+        if function.scopes and not function.is_entry:
+            results, parameters = (
+                " ".join(self._name(variable.name, function.scopes[0]) for variable in variables)
+                for variables in (function.results, function.parameters)
+            )
+        code = "".join(self._lines())
+        defined = bool(function.scopes)
+        return function.name, defined, bytes(self.registers), self.locals, results, parameters, code
+
+    def _lines(self) -> Iterable[str]:
+        location, place = None, 0
+        for instruction in self.function.instructions:
+            if instruction.location is not location:
+                location = instruction.location
+                place = self.linker.place(location) or place
+            scope = instruction.scope
+            guard = self._operand(instruction.guard, scope) if instruction.guard else "_"
+            opcode = ".".join((instruction.opcode, *instruction.modifiers))
+            operands = "".join([" " + self._operand(x, scope) for x in instruction.operands])
+            yield f"{place:x} {guard} {opcode}{operands}\n"
+
+    def _operand(self, operand: syntax.Operand, scope: syntax.Scope) -> str:
+        match operand:
+            case syntax.Name(name, offset, prefix):
+                text = self._name(name, scope)
+                if prefix:
+                    return (
+                        f"n{text[1:]}" if prefix == "!" and text[0] == "r" else f"?{prefix}{name}"
+                    )
+                return f"{text}+{offset & _MASK:x}" if offset else text
+            case int():
+                return f"i{operand & _MASK:x}"
+            case syntax.Float(bits, width):
+                return f"{'f' if width == 32 else 'd'}{bits:x}"
+            case syntax.Address(base, offset, rest):
+                return self._group(
+                    "[", (syntax.Name(base, offset) if base else offset, *rest), scope
+                )
+            case syntax.Vector(items):
+                return self._group("{", items, scope)
+            case syntax.Group(items):
+                return self._group("(", items, scope)
+            case syntax.Pair():
+                return self._group("<", operand, scope)
+        return f"?{operand.array}[...]"
+
+    def _group(self, bracket: str, items: Iterable[syntax.Operand], scope: syntax.Scope) -> str:
+        return " ".join([bracket, *(self._operand(item, scope) for item in items), ";"])
+
+    def _name(self, name: str, scope: syntax.Scope) -> str:
+        text = self.seen.get((scope, name))
+        if text is None:
+            text = self.seen[scope, name] = self._resolve(name, scope)
+        return text
+
+    def _resolve(self, name: str, scope: syntax.Scope) -> str:
+        base, _, selector = name.partition(".")
+        found = scope.find(base)
+        if found is None:
+            return self.linker.symbol(name)
+        owner, declaration = found
+        if (owner, base) not in self.declared:
+            self.declared[owner, base] = self._declare(declaration, owner)
+        text = self.declared[owner, base]
+        if not selector:
+            return text
+        elements = text.split()[1:-1]  # of a vector register
+        position = max("xyzw".find(selector), "rgba".find(selector))
+        return elements[position] if 0 <= position < len(elements) else f"?{name}"
+
+    def _declare(self, declaration: syntax.Declaration, scope: syntax.Scope) -> str:
+        match declaration:
+            case syntax.Label(_, target):
+                return f"L{target:x}"
+            case syntax.Targets(_, names):
+                return self._group(
+                    "(", (syntax.Name(n) for n in names if n != declaration.name), scope
+                )
+            case syntax.Prototype():
+                return "_"
+            case syntax.Variable(space="reg", type=kind, lanes=lanes):
+                first = len(self.registers)
+                self.registers += bytes(
+                    [1 if kind == "pred" else 8 * syntax.TYPE_SIZES[kind]] * lanes
+                )
+                names = tuple(f"r{first + lane:x}" for lane in range(lanes))
+                return names[0] if lanes == 1 else " ".join(["{", *names, ";"])
+        if declaration.space not in ("local", "param") or id(declaration) in self.linker.numbers:
+            return self.linker.variable(declaration)
+        self.locals.append(declaration.size)
+        return f"l{len(self.locals) - 1:x}"
