@@ -35,6 +35,7 @@ _PYTORCH_SPELLINGS = {
 }
 _DTYPES = {spelling: dtype for dtype, spelling in _SPELLINGS.items()} | {
     "unsigned": "uint32",
+    "__nv_bool": "bool",
     "long": "int64",
     "unsigned long": "uint64",
     "char8_t": "uint8",

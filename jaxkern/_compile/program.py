@@ -17,7 +17,7 @@ from jaxkern._source.pruning import Pruner
 
 _MAX_ROUNDS = 50
 # The seed makes the names of anonymous namespaces the same in every process.
-_OPTIONS = ("--no-source-include", "--device-int128")
+_OPTIONS = ("--device-int128",)
 _SEED = "--frandom-seed=0"
 
 

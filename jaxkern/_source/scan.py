@@ -82,7 +82,7 @@ class Scan:
         place = f"{file.label}:" if file.label else "line "
         return f"{place}{file.line_number(offset)}: {join(tokens)}"
 
-    def links(self) -> list[str | None]:
+    def links(self) -> list[str]:
         """Where each include leads, which with the texts decides what the compiler sees."""
         headers = [(file, request["header"]) for file in self.files for request in file.requests]
         headers += [(file, header) for (file, _), (_, header) in self.stream.computed.items()]
@@ -131,17 +131,19 @@ class Scan:
         """Each file by its name, after `edits`, with its includes pointing at those names."""
         edits = defaultdict(list, {file: list(items) for file, items in edits.items()})
         for (file, start), (directive, header) in self.stream.computed.items():
-            if len(header) > 2 and (target := self._target(file, header)):
+            if len(header) > 2:
+                target = self._target(file, header)
                 breaks = "\n" * directive.count("\n")
                 edits[file].append((start, start + len(directive), f"#include {target}{breaks}"))
         return {
             file.name: self._redirect(file, _apply(file.text, edits[file])) for file in self.files
         }
 
-    def _target(self, file: File, header: str) -> str | None:
+    def _target(self, file: File, header: str) -> str:
         found = self.tree.resolve(file, header)
         name = found.name if isinstance(found, File) else found
-        return None if name is None else f'"{name or standins.FOLDER + "empty.h"}"'
+        # In quotes, CUDA's own headers would be looked for in the working directory too.
+        return f"<{header[1:-1]}>" if name is None else f'"{name or standins.FOLDER + "empty.h"}"'
 
     def _redirect(self, file: File, text: str) -> str:
         changes = []
@@ -151,7 +153,7 @@ class Scan:
             if header in written and not (
                 request["test"] and self.tree.resolve(file, header) == ""
             ):
-                changes.append((*request.span("header"), self._target(file, header) or header))
+                changes.append((*request.span("header"), self._target(file, header)))
         return _apply(text, changes)
 
     def prelude(self, edits: Mapping[File, list[Edit]], extra: str) -> str:
