@@ -1,0 +1,133 @@
+"""`jk.elementwise` against XLA's own fusions, and the cost of calling an op.
+
+The simple function is `a * x + y` over 2^27 elements, with a scalar `a`: in float32, in bfloat16,
+and with `y` broadcast along rows. Both sides move the same bytes, so times compare as bandwidths.
+
+Kepler's equation is solved by Newton's method for 2^24 mean anomalies in [0, 2 pi), with
+eccentricities in [0, 0.9). The kernel stops when its step is below 1e-5. Its rival is the faster of
+a `while_loop` with the same test, and as many unrolled steps as that loop takes. The gradient is that of the
+sum, in both arguments; its rival differentiates the unrolled steps, since a `while_loop` has no
+reverse mode. A last row sets it against the unrolled steps with an implicit derivative by hand.
+
+The eager call is that of an op with a VJP rule on 1,024 floats, against a jitted `x * y`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxkern as jk
+from benchmarks.harness import Row, race
+
+NEEDS = "gpu"
+
+cu = jk.Module(r"""
+template <class T> __device__ T axpy(T a, T x, T y) { return a * x + y; }
+
+template <class T> __device__ T kepler(T mean, T e) {
+  T angle = mean + e * sin(mean);
+  for (int i = 0; i < 20; ++i) {
+    T step = (angle - e * sin(angle) - mean) / (1 - e * cos(angle));
+    angle -= step;
+    if (fabs(step) < 1e-5f) break;
+  }
+  return angle;
+}
+
+__global__ void multiply(const float* x, const float* y, float* z, int n) {
+  int i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i < n) z[i] = x[i] * y[i];
+}
+""")
+
+
+def _newton(angle: jax.Array, mean: jax.Array, e: jax.Array) -> jax.Array:
+    return (angle - e * jnp.sin(angle) - mean) / (1 - e * jnp.cos(angle))
+
+
+def _looped(mean: jax.Array, e: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The solution, and the number of steps that it took."""
+
+    def body(state: tuple[Any, ...]) -> tuple[Any, ...]:
+        step = _newton(state[0], mean, e)
+        return state[0] - step, state[1] + 1, jnp.abs(step).max()
+
+    start = mean + e * jnp.sin(mean), 0, jnp.float32(1)
+    return jax.lax.while_loop(lambda state: (state[2] >= 1e-5) & (state[1] < 20), body, start)[:2]
+
+
+def _unrolled(steps: int) -> Callable[..., jax.Array]:
+    def solve(mean: jax.Array, e: jax.Array) -> jax.Array:
+        angle = mean + e * jnp.sin(mean)
+        for _ in range(steps):
+            angle -= _newton(angle, mean, e)
+        return angle
+
+    return solve
+
+
+def _gradient(solve: Callable[..., jax.Array]) -> Callable[..., Any]:
+    return jax.grad(lambda mean, e: solve(mean, e).sum(), (0, 1))
+
+
+def _times(args: tuple[Any, ...], tolerance: float, *functions: Callable[..., Any]) -> list[float]:
+    jitted = [jax.jit(function) for function in functions]
+    expected = jax.tree.leaves(jitted[0](*args))
+    for function in jitted[1:]:
+        for a, b in zip(jax.tree.leaves(function(*args)), expected, strict=True):
+            assert jnp.allclose(a, b, rtol=tolerance, atol=tolerance)
+    return race(*(lambda function=function: function(*args) for function in jitted))
+
+
+def _simple() -> Iterator[Row]:
+    x, y = jax.random.normal(jax.random.key(0), (2, 2**15, 2**12))
+    for name, args, tolerance in [
+        ("float32", (x, y), 1e-5),
+        ("bfloat16", (x.astype(jnp.bfloat16), y.astype(jnp.bfloat16)), 5e-2),
+        ("float32, broadcast", (x, y[0]), 1e-5),
+    ]:
+        functions = jk.elementwise(cu.axpy), lambda a, x, y: a * x + y
+        ours, xla = _times((1.5, *args), tolerance, *functions)
+        yield Row(f"Elementwise a * x + y, {name}", ours, "XLA's fusion", xla, target=0.9)
+
+
+def _kepler() -> Iterator[Row]:
+    mean, e = jax.random.uniform(jax.random.key(0), (2, 2**24))
+    args = 2 * np.pi * mean, 0.9 * e
+    steps = int(jax.jit(_looped)(*args)[1])
+    kepler, unrolled = jk.elementwise(cu.kepler), _unrolled(steps)
+    ours, *rivals = _times(args, 1e-4, kepler, unrolled, lambda *args: _looped(*args)[0])
+    name = f"{steps} unrolled steps" if rivals[0] < rivals[1] else "while_loop"
+    yield Row("Kepler's equation", ours, name, min(rivals), target=2)
+
+    def implicit(mean: jax.Array, e: jax.Array) -> tuple[jax.Array, jax.Array]:
+        angle = unrolled(mean, e)
+        slope = 1 / (1 - e * jnp.cos(angle))
+        return slope, slope * jnp.sin(angle)
+
+    ours, automatic, by_hand = _times(args, 2e-3, _gradient(kepler), _gradient(unrolled), implicit)
+    yield Row("Its gradient", ours, "jax.grad of the unrolled steps", automatic, target=2)
+    yield Row("Its gradient", ours, "an implicit derivative by hand", by_hand)
+
+
+def _eager() -> Iterator[Row]:
+    @jk.op
+    def multiply(x: jax.Array, y: jax.Array) -> jax.Array:
+        return cu.multiply(threads=x.size)(x, y, jk.out(x), x.size)
+
+    multiply.defvjp(lambda x, y: (multiply(x, y), (x, y)), lambda r, g: (g * r[1], g * r[0]))
+    x, plain = jnp.arange(1024.0), jax.jit(lambda x, y: x * y)
+    np.testing.assert_array_equal(multiply(x, x), plain(x, x))
+    ours, rival = race(lambda: multiply(x, x), lambda: plain(x, x), rounds=21)
+    yield Row("Eager call of an op", ours, "jitted jax.numpy", rival, target=1 / 1.1)
+
+
+def run() -> Iterator[Row]:
+    yield from _simple()
+    yield from _kepler()
+    yield from _eager()

@@ -1,0 +1,29 @@
+"""`jk.elementwise`: a `__device__` function of scalars as a broadcasting op."""
+
+from __future__ import annotations
+
+from jaxkern._errors import ArgumentError
+from jaxkern._kernel import DeviceFunction, Kernel
+from jaxkern._launch.arrays import describe
+from jaxkern._op.op import Op
+
+
+def elementwise(function: DeviceFunction) -> Op:
+    """An op that applies a `__device__` function of scalars to arrays, as a `jax.numpy` one does.
+
+    It broadcasts its arguments and promotes their dtypes. If the function is a template over its
+    float type, first derivatives are automatic, in both modes.
+    """
+    from jaxkern._compile.unit import SourceFunction
+    from jaxkern._elementwise.function import make_op
+
+    if isinstance(function, DeviceFunction) and isinstance(function._function, SourceFunction):
+        return make_op(function._function)
+    got = (
+        f"the kernel {function._function.name}"
+        if isinstance(function, Kernel)
+        else describe(function)
+    )
+    raise ArgumentError(
+        f"jk.elementwise takes a __device__ function of a Module, such as cu.f, but got {got}."
+    )

@@ -1,0 +1,145 @@
+"""`op.check` passes right kernels and rules, and says where wrong ones differ."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from sample_ops import column_dot, make_cube, make_product, times
+from support import normal
+
+import jaxkern as jk
+
+x, w = normal(5, 4), normal(4)
+
+
+def product(reference=None, vjp=None, jvp=None, transpose=None):
+    op = jk.op(times, reference=reference)
+    if vjp:
+        op.defvjp(lambda x, w: (op(x, w), (x, w)), lambda res, g: vjp(g, *res))
+    if jvp:
+        op.defjvp(lambda primals, tangents: (op(*primals), jvp(*primals, *tangents)))
+    if transpose:
+        op.deftranspose(transpose)
+    return op
+
+
+def with_slope(function, slope):
+    op = jk.op(function)
+    op.defvjp(lambda x: (op(x), x), lambda x, g: (g * slope(x),))
+    return op
+
+
+def test_right_rules_pass_against_the_reference_and_finite_differences():
+    make_cube("vjp", "jvp", "reference").check(x, w)
+    make_cube("vjp", "jvp").check(x, w)
+    make_product().check(x, w)
+
+
+def test_a_wrong_kernel_is_caught_at_its_index():
+    op = jk.op(
+        lambda x, w: {"y": times(x, w).at[3, 1].add(0.01)}, reference=lambda x, w: {"y": x * w}
+    )
+    message = r"`output\['y'\]` of op .* differs from the reference: 1 of 20 .* index \[3, 1\], got"
+    with pytest.raises(AssertionError, match=message):
+        op.check(x, w)
+    op.check(x, w, atol=0.02)
+    with pytest.raises(AssertionError, match=r"reference of op `times` returned float32\[4\]"):
+        product(reference=lambda x, w: w).check(x, w)
+
+
+@pytest.mark.parametrize("reference", [None, jnp.multiply])
+@pytest.mark.parametrize(
+    ("rules", "message"),
+    [
+        (
+            {"vjp": lambda g, x, w: (g * w, 1.05 * column_dot(x, g))},
+            r"cotangent of `w` from the backward rule of op `times` differs.* index \[0\]",
+        ),
+        (
+            {"vjp": lambda g, x, w: ((g * w).at[2, 2].set(0), column_dot(x, g))},
+            "cotangent of `x` from the backward rule",
+        ),
+        (
+            {"jvp": lambda x, w, dx, dw: dx * w},
+            r"tangent of `output` along `w` from the JVP rule of op `times`.* index \[0, 0\]",
+        ),
+        (
+            {"transpose": lambda g, x, w: g * w[::-1]},
+            "cotangent of `x` from the transpose rule of op `times`",
+        ),
+    ],
+)
+def test_a_wrong_rule_is_caught_and_named(reference, rules, message):
+    with pytest.raises(AssertionError, match=message):
+        product(reference, **rules).check(x, w)
+
+
+def test_a_rule_that_returns_another_value_is_caught():
+    op = jk.op(times)
+    op.defvjp(lambda x, w: (op(x, w) + 1, (x, w)), lambda r, g: (g * r[1], column_dot(r[0], g)))
+    with pytest.raises(AssertionError, match="the value that the forward rule returns"):
+        op.check(x, w)
+
+
+def test_an_op_that_is_not_linear_as_declared_is_caught():
+    op = jk.op(lambda x, w: times(x, w) + 1)
+    op.deftranspose(lambda g, x, w: times(g, w))
+    with pytest.raises(AssertionError, match="is not linear in `x`"):
+        op.check(x, w)
+
+
+def test_a_function_that_differs_under_vmap_is_caught():
+    first = jax.custom_batching.custom_vmap(lambda x: x)
+    first.def_vmap(lambda size, batched, x: (x[::-1], True))
+    with pytest.raises(AssertionError, match="differs under vmap from a loop"):
+        jk.op(lambda x: first(x)).check(w)
+
+
+def test_check_runs_the_kernel_even_under_use_reference():
+    with jk.options(use_reference=True), pytest.raises(AssertionError, match="the reference"):
+        product(reference=jnp.add).check(x, w)
+
+
+@pytest.mark.parametrize(
+    ("function", "slope", "values"),
+    [
+        (jax.nn.relu, lambda x: x > 0, np.float32([-1, -1e-6, 0, 1e-6, 1e-3, 2])),
+        (jnp.log, lambda x: 1 / x, np.logspace(-6, 6, 50, dtype=np.float32)),
+        (jnp.sin, jnp.cos, 1000 + normal(50)),
+        (lambda x: 1e-9 * x * x, lambda x: 2e-9 * x, normal(50)),
+        (lambda x: jnp.sum(x * x), lambda x: 2 * x, normal(500)),
+        (jnp.exp, jnp.exp, normal(50).astype(jnp.bfloat16)),
+        (jnp.exp, jnp.exp, normal(50) + 1j * normal(50, seed=1)),
+    ],
+    ids=["kink", "many scales", "offset", "tiny", "reduction", "bfloat16", "complex"],
+)
+def test_finite_differences_tell_right_from_wrong_on_awkward_functions(function, slope, values):
+    with_slope(function, slope).check(values)
+    with pytest.raises(AssertionError, match="finite differences"):
+        with_slope(function, lambda x: -1 * slope(x)).check(values)
+
+
+def test_tolerances_follow_the_dtype(x64):
+    op = jk.op(lambda x: x * (1 + 1e-6), reference=lambda x: x)
+    op.check(w)
+    with pytest.raises(AssertionError):
+        op.check(w.astype(np.float64))
+    op.check(w.astype(np.float64), rtol=1e-5)
+    with pytest.raises(
+        AssertionError, match="got 1152921504606846977, expected 1152921504606846976"
+    ):
+        jk.op(lambda x: x + 1, reference=lambda x: x).check(np.int64(2**60))
+
+
+def test_nan_matches_only_nan():
+    values = np.float32([1, np.nan, np.inf])
+    jk.op(lambda x: x, reference=lambda x: x).check(values)
+    with pytest.raises(AssertionError, match="got nan, expected 0"):
+        jk.op(lambda x: x, reference=jnp.nan_to_num).check(values)
+
+
+def test_check_refuses_traced_arguments_and_bad_tolerances():
+    with pytest.raises(jk.ArgumentError, match="needs concrete arrays"):
+        jax.jit(product().check)(x, w)
+    with pytest.raises(jk.ArgumentError, match="rtol must be a number"):
+        product().check(x, w, rtol=-1)
