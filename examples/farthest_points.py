@@ -6,6 +6,7 @@ keeps the cloud in its registers and makes all the choices. It needs compute cap
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import jaxkern as jk
 
@@ -85,7 +86,7 @@ def farthest_points(points: jax.Array, count: int) -> jax.Array:
 
 
 def main() -> None:
-    clouds = jax.random.normal(jax.random.key(0), (3, 1000, 3))
+    clouds = np.random.default_rng(0).standard_normal((3, 1000, 3), np.float32)
     farthest_points.check(clouds[0], count=8)
     print(f"Samples of three clouds:\n{jax.vmap(lambda cloud: farthest_points(cloud, 8))(clouds)}")
 

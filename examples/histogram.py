@@ -6,6 +6,7 @@ to the same few words of global memory.
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import jaxkern as jk
 
@@ -49,7 +50,7 @@ def histogram(values: jax.Array) -> jax.Array:
 
 
 def main() -> None:
-    images = jax.random.binomial(jax.random.key(0), 255, 0.3, (3, 75, 101)).astype(jnp.int32)
+    images = np.random.default_rng(0).binomial(255, 0.3, (3, 75, 101)).astype(np.int32)
     histogram.check(images[0])
     print("The commonest level of each image:", jax.vmap(histogram)(images).argmax(axis=1))
 

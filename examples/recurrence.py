@@ -7,6 +7,7 @@ needs tens of thousands of channels, over the whole batch, to fill a GPU.
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import jaxkern as jk
 
@@ -93,11 +94,10 @@ recurrence.defvjp(forward, backward)
 
 
 def main() -> None:
-    gates, b = jax.random.normal(jax.random.key(0), (2, 4, 100, 48))
-    a = jax.nn.sigmoid(gates)
+    a, b = np.random.default_rng(0).random((2, 4, 100, 48), np.float32)
     recurrence.check(a, b)
-    loss, da = jax.value_and_grad(lambda a: jnp.mean(recurrence(a, b) ** 2))(a)
-    print(f"Loss {loss:.4f}, with a gradient of norm {jnp.linalg.norm(da):.4f} in the gates")
+    loss, da = jax.jit(jax.value_and_grad(lambda a: jnp.mean(recurrence(a, b) ** 2)))(a)
+    print(f"Loss {loss:.4f}, with a gradient of norm {np.linalg.norm(da):.4f} in the gates")
 
 
 if __name__ == "__main__":

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import jaxkern as jk
 
@@ -107,11 +108,11 @@ def simulate(synapses: Callable[[jax.Array], jax.Array], inputs: jax.Array) -> j
 
 def main() -> None:
     neurons, fan_out = 300, 20
-    keys = jax.random.split(jax.random.key(0), 3)
-    targets = jax.random.randint(keys[0], (neurons * fan_out,), 0, neurons, jnp.int32)
-    wiring = jnp.arange(neurons + 1, dtype=jnp.int32) * fan_out, targets
-    weights = 0.1 * jax.random.normal(keys[1], targets.shape, jnp.float32)
-    inputs = 2 * jax.random.bernoulli(keys[2], 0.01, (30, neurons)).astype(jnp.float32)
+    random = np.random.default_rng(0)
+    targets = jnp.array(random.integers(neurons, size=neurons * fan_out, dtype=np.int32))
+    wiring = jnp.arange(0, targets.size + 1, fan_out, jnp.int32), targets
+    weights = 0.1 * random.standard_normal(targets.size, np.float32)
+    inputs = jnp.array(2 * (random.random((30, neurons)) < 0.01), jnp.float32)
     deliver.check(inputs[0], weights, wiring)
 
     def rate(weights: jax.Array) -> jax.Array:

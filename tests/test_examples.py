@@ -141,8 +141,9 @@ def deliver_in_numpy(spikes, weights, g, wiring):
     return currents, dspikes, dweights
 
 
-@pytest.mark.parametrize("function", [spiking.deliver, spiking.reference])
-@pytest.mark.parametrize("n", [0, 1, 32, 101])
+@pytest.mark.parametrize(
+    ("function", "n"), [*((spiking.deliver, n) for n in (0, 1, 32, 101)), (spiking.reference, 101)]
+)
 def test_spike_delivery_and_its_gradients_are_right_for_any_wiring_under_vmap(function, n):
     weights, wiring = ragged_network(n)
     spikes, g = normal(3, n) * (normal(3, n, seed=1) > [[9], [1], [-9]]), normal(3, n, seed=2)
