@@ -18,6 +18,7 @@ from jaxkern._launch.device import device as device
 from jaxkern._launch.registry import export_checks as export_checks
 from jaxkern._launch.registry import register as register
 from jaxkern._module import Module as Module
+from jaxkern._module import load as load
 from jaxkern._op.op import Op as Op
 from jaxkern._op.op import op as op
 from jaxkern._options import options as options

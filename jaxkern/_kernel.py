@@ -70,6 +70,20 @@ class Kernel:
         self._dispatch = dispatch
         self._settings = settings
 
+    @staticmethod
+    def from_pointer(ptr: Any, *, declarations: str | None = None) -> Kernel:
+        """The kernel of a `CUfunction` or `CUkernel`, which must stay loaded while it is used.
+
+        `declarations` is C++ text that declares it, for full checks. It cannot be exported.
+        """
+        from jaxkern._compile.binary import BinaryUnit
+        from jaxkern._launch.pointers import Pointer
+
+        unit = BinaryUnit(Pointer(ptr), declarations)
+        function = unit.function(*unit.symbols)
+        assert function is not None
+        return Kernel(function, Dispatcher())
+
     def __repr__(self) -> str:
         return f"<jaxkern.Kernel {self._function.name}>"
 
@@ -161,6 +175,11 @@ class Kernel:
 
     def with_attributes(self, **values: int) -> Kernel:
         """A new kernel with settable function attributes set."""
+        if self._function.is_pointer:
+            raise ArgumentError(
+                f"{self._function.name} is a function pointer, whose attributes belong to its "
+                "owner.\n  Set them there, or load its cubin with jk.load."
+            )
         settings = attributes.updated(self._settings, values)
         limits.check_settings(self._function.name, settings)
         return Kernel(self._function, self._dispatch, settings)

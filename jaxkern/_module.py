@@ -140,6 +140,18 @@ def module_of(unit: Unit) -> Module:
     return _adopt(Module.__new__(Module), unit)
 
 
+def load(path_or_bytes: Path | bytes, *, declarations: str | None = None) -> Module:
+    """The module of a cubin, a fatbin or PTX.
+
+    `declarations` is C++ text that declares its kernels, which then get the checks of source.
+    Without it, scalars must carry a dtype and bare arrays are inputs.
+    """
+    from jaxkern._compile.binary import BinaryUnit
+    from jaxkern._compile.images import File
+
+    return module_of(BinaryUnit(File(path_or_bytes), declarations))
+
+
 def _unknown(name: str, names: Sequence[str]) -> str:
     text = f"The module has no function `{name}`."
     if close := difflib.get_close_matches(name, names, n=1):

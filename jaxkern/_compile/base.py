@@ -86,6 +86,7 @@ class Function(abc.ABC):
 
     name: str
     is_kernel: bool = True  # False for a `__device__` function
+    is_pointer: bool = False  # whether it is a function that another has loaded
 
     @abc.abstractmethod
     def instantiate(self, arguments: Sequence[DType | str]) -> Function:

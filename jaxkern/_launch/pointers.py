@@ -1,13 +1,88 @@
-"""The stand-in image of a kernel that is only a function pointer."""
+"""A kernel that is only a function pointer of this process."""
 
 from __future__ import annotations
 
+import ctypes
+import itertools
 import os
 import struct
+from collections.abc import Mapping
+from typing import Any
 
 from jaxkern._compile.base import Compiled
+from jaxkern._compile.binary import Code, undeclared
+from jaxkern._errors import ArgumentError, LaunchError
+from jaxkern._launch import driver
+from jaxkern._launch.arrays import describe
 
 _PROCESS = os.urandom(16)
+
+
+class Pointer(Code):
+    """A `CUfunction` or `CUkernel`, as the `CUfunction` of the default GPU."""
+
+    label = "The function pointer"
+    is_pointer = True
+
+    def __init__(self, handle: Any) -> None:
+        self._owner = handle  # CuPy's object keeps its module loaded.
+        address = _address(handle)
+        with driver.default_context():
+            function = _function(address)
+            symbol = driver.call("cuFuncGetName", function).decode()
+            answers = (driver.api().cuFuncGetParamInfo(function, i) for i in itertools.count())
+            sizes = [size for *_, size in itertools.takewhile(lambda each: not each[0], answers)]
+        self._address = int(function)
+        self.kernels = {symbol: undeclared(symbol, sizes)}
+
+    def build(self, symbol: str, arch: str) -> tuple[Compiled, Mapping[str, int]]:
+        return Compiled(symbol, symbol, arch, self.kernels[symbol], pointer=self._address), {}
+
+
+def _address(handle: Any) -> int:
+    value = handle.value if isinstance(handle, ctypes.c_void_p) else getattr(handle, "ptr", handle)
+    is_handle = type(value).__name__ in ("CUfunction", "CUkernel")
+    if isinstance(value, bool) or not (is_handle or hasattr(value, "__index__")):
+        raise ArgumentError(
+            f"from_pointer takes a CUfunction or a CUkernel, or its address, but got "
+            f"{describe(handle)}."
+        )
+    if not _is_readable(address := int(value)):
+        raise _no_function(address)
+    return address
+
+
+def _is_readable(address: int) -> bool:
+    """The driver follows a handle unchecked, whereas the system reports a bad address."""
+    if not 0 < address < 2**63 or address % 8:
+        return False
+    reader, writer = os.pipe()
+    try:
+        return os.write(writer, (ctypes.c_char * 64).from_address(address)) == 64
+    except OSError:
+        return False
+    finally:
+        os.close(reader)
+        os.close(writer)
+
+
+def _function(address: int) -> Any:
+    api = driver.api()
+    status, function = api.cuKernelGetFunction(api.CUkernel(address))
+    function = api.CUfunction(address) if status else function
+    try:
+        driver.call("cuFuncGetAttribute", api.CUfunction_attribute(0), function)
+    except LaunchError:
+        raise _no_function(address) from None
+    return function
+
+
+def _no_function(address: int) -> ArgumentError:
+    return ArgumentError(
+        f"{address:#x} is not a CUfunction or a CUkernel of this process.\n"
+        "  It must be loaded, and a CUfunction must belong to the primary context of JAX's "
+        "default GPU."
+    )
 
 
 def pointer_image(compiled: Compiled) -> bytes:
