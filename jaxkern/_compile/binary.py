@@ -137,7 +137,9 @@ class BinaryFunction(Function):
         if self.declaration:
             return dataclasses.replace(self, declaration=self.declaration.deduce(args, kwargs))
         signatures = self.unit.code.kernels
-        counted = [s for s in self.symbols if len(signatures[s]) == len(args)] or self.symbols
+        counted = [s for s in self.symbols if len(signatures[s]) == len(args)]
+        if not counted:  # Binding will say so.
+            return self
         conflicts = {symbol: _conflict(signatures[symbol], args) for symbol in counted}
         if all(conflicts.values()):
             raise ArgumentError(

@@ -36,7 +36,9 @@ def unit(text: object) -> SourceUnit:
         for found in scan.overloads(name)
         if found.is_kernel and found.body is None
     ]
-    if any("__tile_global__" in found.words for found in prototypes):  # Types need no Tile compiler.
+    if any(
+        "__tile_global__" in found.words for found in prototypes
+    ):  # Types need no Tile compiler.
         return unit(f"#define __tile_global__ __global__\n#line 1\n{text}")
     return source.surround(after="\n".join(_definition(scan.stream.texts, p) for p in prototypes))
 
@@ -109,8 +111,8 @@ def checked_variable(declaration: Function, arch: str, variable: Variable) -> Va
         return variable
     if described.ctype.size != variable.ctype.size:
         raise CompileError(
-            f"The declaration of `{variable.name}` disagrees with the image: {described.ctype.name} "
-            f"has {described.ctype.size} bytes, but the variable has {variable.ctype.size}.\n"
-            f"  {_FIX}"
+            f"The declaration of `{variable.name}` disagrees with the image: "
+            f"{described.ctype.name} has {described.ctype.size} bytes, but the variable has "
+            f"{variable.ctype.size}.\n  {_FIX}"
         )
     return dataclasses.replace(variable, ctype=described.ctype)

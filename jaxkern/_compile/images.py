@@ -82,10 +82,9 @@ class File(Code):
             if not image.arch[-1].isdigit():  # Such PTX assembles only for a specific target.
                 arch = f"sm_{_capability(arch)}a"
         code = image.machine_code
-        if code is None and image.ptx and arch.startswith("sm"):
+        data = code.data if code else None
+        if image.ptx and arch.startswith("sm"):
             data = assemble(image.ptx, arch, image.ptxas_options)
-        else:
-            data = code.data if code else None
         compiled = Compiled(
             name=symbol,
             symbol=symbol,

@@ -40,7 +40,7 @@ class Pointer(Code):
 
 
 def _address(handle: Any) -> int:
-    value = handle.value if isinstance(handle, ctypes.c_void_p) else getattr(handle, "ptr", handle)
+    value = getattr(handle, "value" if isinstance(handle, ctypes.c_void_p) else "ptr", handle)
     is_handle = type(value).__name__ in ("CUfunction", "CUkernel")
     if isinstance(value, bool) or not (is_handle or hasattr(value, "__index__")):
         raise ArgumentError(
