@@ -60,12 +60,15 @@ VARIABLES = jk.Module(r"""
 __device__ int count, table[8] = {1, 2, 3};
 __device__ int* pointer = table + 1;
 __constant__ int* const both[2] = {&count, table};
+__device__ int** deep[2] = {&pointer, nullptr};
 __device__ const char* names[2] = {"one", "two"};
 __device__ __noinline__ void bump() { ++count; }
 __device__ __noinline__ void clear(int* p) { asm volatile("st.u32 [%0], 0;" :: "l"(p)); }
 __device__ __noinline__ void rest() {}
 __device__ void (*actions[2])() = {bump, rest};
 __global__ void reads(int* y) { y[table[*y]] = count + table[threadIdx.x]; }
+__global__ void peeks(int* y) { *y = *both[*y]; }
+__global__ void descends(int* y) { **deep[*y] = 1; }
 __global__ void prints(int* y) { printf("%s %d\n", names[*y], table[*y]); }
 __global__ void computes(double* y) { *y = sin(*y); }
 __global__ void stores(int* y) { table[*y] = 1; }
@@ -82,7 +85,7 @@ __global__ void remembers(int* y) { static int calls; *y = ++calls; }
 
 @pytest.mark.parametrize("arch", ARCHES)
 def test_every_route_to_writing_a_variable_is_found(arch):
-    readers = ["reads", "prints", "computes"]
+    readers = ["reads", "peeks", "prints", "computes"]
     writers = [
         "stores",
         "adds",
@@ -90,6 +93,7 @@ def test_every_route_to_writing_a_variable_is_found(arch):
         "passes",
         "leaks",
         "follows",
+        "descends",
         "picks",
         "dispatches",
         "remembers",

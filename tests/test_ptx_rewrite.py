@@ -31,7 +31,7 @@ __global__ void vector(Pair p, float a) {
   asm("ld.param.v2.u64 {%0, %1}, [vector_param_0];" : "=l"(p.x), "=l"(p.y));
   p.y[I] = a * p.x[I];
 }
-__global__ void packed(Packed p, float a) { p.y[I] = a * p.x[I] + p.tag - p.gap; }
+__global__ void packed(Packed p, float a) { p.y[I] = a * p.x[I] * (p.gap - p.tag); }
 __global__ void pieces(Pair p, float a) {
   asm(R"({
     .reg .b16 u, v; .reg .b32 low, t; .reg .s64 wide; .reg .pred no;
@@ -60,7 +60,7 @@ cu = jk.Module(SOURCE)
 # The offsets of x and y, and the other fields.
 FIELDS = {
     "vector": (0, 8, {}),
-    "packed": (1, 11, {"tag": 5, "gap": 5}),
+    "packed": (1, 11, {"tag": 5, "gap": 6}),
     "pieces": (0, 8, {}),
     "indexed": (0, 40, {"order": (3, 1, 7, 0, 2, 6, 5, 4)}),
     "addressed": (0, 8, {}),
@@ -79,9 +79,7 @@ def test_every_way_of_reading_a_parameter_sees_the_example(name):
     fields = {"x": x, "y": jk.out(x), **FIELDS[name][2]}
     by_hand = folded(cu[name], batch_of(name), A)((1, 5), 8)(fields, 0.0, a, 32, 32, 4, 0)
     by_vmap = jax.vmap(lambda x, a: cu[name](1, 8)({**fields, "x": x, "y": jk.out(x)}, a))(x, a)
-    expected = (
-        a[:, None] * x + np.float32(5) - np.float32(5) if name == "packed" else a[:, None] * x
-    )
+    expected = a[:, None] * x
     np.testing.assert_array_equal(by_hand, expected)
     np.testing.assert_array_equal(by_vmap, expected)
 
@@ -249,7 +247,7 @@ def converted(values, target):
         imaginary = values.imag if values.dtype.name in COMPLEX else np.zeros(len(values))
         real = values.real if values.dtype.name in COMPLEX else values
         return np.stack([converted(real, part), converted(imaginary, part)], 1).view(target)[:, 0]
-    if target in INTEGERS:
+    if target in INTEGERS or target == values.dtype.name:
         return values.astype(target)
     numbers = values.tolist() if values.dtype.name in INTEGERS else map(float, values)
     return np.array([nearest(number, target) for number in numbers]).astype(jnp.dtype(target))

@@ -2,7 +2,17 @@
 
 from collections.abc import Hashable, Iterator
 
-from jaxkern._ptx.flow import Flow, Use, access, find_entry, identity, names, reachable, space
+from jaxkern._ptx.flow import (
+    Flow,
+    Use,
+    access,
+    derives,
+    find_entry,
+    identity,
+    names,
+    reachable,
+    space,
+)
 from jaxkern._ptx.parser import parse
 from jaxkern._ptx.syntax import Address, Function, Instruction, Name, Variable, Vector
 
@@ -42,7 +52,7 @@ def _needs(flow: Flow, parameter: Variable, offset: int, untracked: int) -> Iter
             if isinstance(item, Name) and offset - size < start < offset + 8:
                 registers += [identity(instruction.scope, name) for name in names(item)]
                 yield 1 if (start, size) == (offset, 8) else untracked
-    for use in flow.follow(registers, _passes):
+    for use in flow.follow(registers, derives):
         instruction = use.instruction
         if use.is_address:
             yield _access_alignment(instruction)
@@ -50,10 +60,6 @@ def _needs(flow: Flow, parameter: Variable, offset: int, untracked: int) -> Iter
             yield max(untracked, _mask_alignment(instruction))
         elif not _keeps_low_bits(use):
             yield untracked
-
-
-def _passes(use: Use) -> bool:
-    return not use.is_address and use.instruction.opcode != "setp"
 
 
 def _keeps_low_bits(use: Use) -> bool:

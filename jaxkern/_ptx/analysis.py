@@ -10,12 +10,14 @@ from jaxkern._ptx.flow import (
     Use,
     body,
     declarations,
+    derives,
     find_entry,
     has_result,
     identity,
     opcodes,
     reachable,
     references,
+    results,
 )
 from jaxkern._ptx.parser import parse
 from jaxkern._ptx.syntax import Function, Module, Variable
@@ -104,7 +106,7 @@ def _own_variables(functions: list[Function]) -> list[Variable]:
     return [d for function in functions for d in declarations(function) if isinstance(d, Variable)]
 
 
-def _holders(variables: list[Variable], targets: set[str]) -> set[str]:
+def _holders(variables: list[Variable], targets: set[str]) -> dict[str, Variable]:
     """The variables whose initial values lead to one of `targets`."""
     holders_of: dict[str, list[str]] = {}
     for variable in variables:
@@ -116,25 +118,27 @@ def _holders(variables: list[Variable], targets: set[str]) -> set[str]:
         found = set(holders_of.get(pending.pop(), ())) - holders
         holders |= found
         pending.extend(found)
-    return holders
+    return {variable.name: variable for variable in variables if variable.name in holders}
 
 
-def _writes(function: Function, writable: set[str], holders: set[str]) -> bool:
+def _writes(function: Function, writable: set[str], holders: dict[str, Variable]) -> bool:
     flow = Flow(function)
-    named: list[Hashable] = [key for key in flow.uses if key in writable or key in holders]
-    named += [
+    addresses: set[Hashable] = {key for key in flow.uses if key in writable or key in holders}
+    addresses |= {
         identity(scope, variable.name)
         for scope in function.scopes[1:]
         for variable in scope.names.values()
         if isinstance(variable, Variable) and variable.space == "global"
-    ]
-    # What is loaded from a holder may be the address of another variable.
-    through_loads = not holders.isdisjoint(named)
-
-    def passes(use: Use) -> bool:
-        return through_loads if use.is_address else use.instruction.opcode != "setp"
-
-    return not all(map(_only_reads, flow.follow(named, passes)))
+    }
+    # What is loaded from a holder may be the address of another variable, or of another holder.
+    held = {name for name in holders if name in addresses}
+    sources: set[Hashable] = set(held)
+    while held and sources:
+        loads = (use for use in flow.follow(sources, derives) if use.is_address)
+        sources = {key for use in loads for key in results(use.instruction)} - addresses
+        addresses |= sources
+        held = {name for holder in held for name in references(holders[holder]) if name in holders}
+    return not all(map(_only_reads, flow.follow(addresses, derives)))
 
 
 def _only_reads(use: Use) -> bool:

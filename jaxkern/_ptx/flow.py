@@ -139,6 +139,11 @@ def has_result(instruction: Instruction) -> bool:
     )
 
 
+def results(instruction: Instruction) -> set[Hashable]:
+    written = names(instruction.operands[0]) if has_result(instruction) else ()
+    return {identity(instruction.scope, name) for name in written}
+
+
 class Use(NamedTuple):
     instruction: Instruction
     position: int  # Among the operands.
@@ -150,6 +155,11 @@ class Use(NamedTuple):
     @property
     def is_address(self) -> bool:
         return isinstance(self.operand, Address | Element)
+
+
+def derives(use: Use) -> bool:
+    """Whether the result may be an address made from the one that is used."""
+    return not use.is_address and use.instruction.opcode != "setp"
 
 
 class Flow:
@@ -169,10 +179,7 @@ class Flow:
         while pending:
             for use in self.uses.get(pending.pop(), ()):
                 yield use
-                instruction = use.instruction
-                if has_result(instruction) and passes(use):
-                    results = {
-                        identity(instruction.scope, n) for n in names(instruction.operands[0])
-                    }
-                    pending.extend(results - seen)
-                    seen |= results
+                if passes(use):
+                    found = results(use.instruction) - seen
+                    pending.extend(found)
+                    seen |= found

@@ -155,7 +155,7 @@ def structs_by_value(rng):
     r"""
 __constant__ int fixed[4] = {1, 2, 3, 4};
 __device__ __noinline__ int total(const int* p) {
-  int space = __isGlobal(p) + 2 * __isShared(p) + 3 * __isLocal(p) + 4 * __isConstant(p);
+  int space = __isShared(p) ? 2 : __isLocal(p) ? 3 : __isConstant(p) ? 4 : __isGlobal(p);
   return p[0] + p[1] + p[2] + p[3] + 10000 * space;
 }
 __global__ void generic_addresses(const int* x, int* y) {
