@@ -62,6 +62,7 @@ struct FftSite {
     });
     if (in.Bool()) input.emplace(in);
     if (in.Bool()) output.emplace(in);
+    needs_single_pass = in.Bool();
     in.Finish();
     CheckIntact(scratch.is_result && (input || !recipe.load.empty()) &&
                 (output || !recipe.store.empty()));
@@ -83,6 +84,9 @@ struct FftSite {
     if (auto found = devices.find(device); found != devices.end()) return *found->second;
     ContextScope context(stream);
     auto made = std::make_unique<OnDevice>(recipe);
+    Check(!needs_single_pass || made->plan.single_pass(),
+          "this FFT was compiled for another GPU or another cuFFT. Compile the function again, or "
+          "move it between machines with jax.export.");
     made->scratch = Arrange(made->plan);
     if (made->scratch.bytes > scratch.bytes) {
       made->own_scratch = made->plan.Allocate(made->scratch.bytes);
@@ -95,6 +99,7 @@ struct FftSite {
   Array scratch;
   std::vector<std::pair<int64_t, Array>> slots;  // offsets in the block that receive addresses
   std::optional<Array> input, output;            // what cuFFT's own pointers carry
+  bool needs_single_pass;  // whether they carry an array that cuFFT must keep nothing in
 
   std::mutex mutex;
   std::map<int, std::unique_ptr<OnDevice>> devices;

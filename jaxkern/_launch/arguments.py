@@ -80,7 +80,7 @@ def tensor_map(buffer: Any, box: int | Sequence[int], *, swizzle: int | None = N
         _array("jk.tensor_map", buffer)
     if swizzle not in (None, 32, 64, 128):
         raise ArgumentError(f"swizzle must be None, 32, 64 or 128 (bytes), got {swizzle!r}.")
-    return TensorMap(buffer, _sizes("The box of jk.tensor_map", box), swizzle)
+    return TensorMap(buffer, sizes("The box of jk.tensor_map", box), swizzle)
 
 
 def _array(caller: str, x: Any) -> Any:
@@ -98,7 +98,7 @@ def _shape_and_dtype(caller: str, like: Any, dtype: Any) -> tuple[tuple[int, ...
     if hasattr(like, "shape") and hasattr(like, "dtype") and not isinstance(like, np.integer):
         shape, default = static_shape(like.shape), like.dtype
     else:
-        shape, default = _sizes(f"The shape of {caller}", like), None
+        shape, default = sizes(f"The shape of {caller}", like), None
     if dtype is None:
         return shape, default
     if dtype in (bool, int, float, complex):
@@ -113,14 +113,15 @@ def _shape_and_dtype(caller: str, like: Any, dtype: Any) -> tuple[tuple[int, ...
         ) from None
 
 
-def _sizes(what: str, value: Any) -> tuple[int, ...]:
+def sizes(what: str, value: Any) -> tuple[int, ...]:
+    """An int or several as a shape. `what` names it in errors."""
     items = static_shape(value if isinstance(value, tuple | list) else (value,))
     try:
-        sizes = tuple(map(operator.index, items))
+        shape = tuple(map(operator.index, items))
     except TypeError:
         raise ArgumentError(
             f"{what} must be ints that are known when tracing, but got {value!r}."
         ) from None
-    if any(size < 0 for size in sizes):
+    if any(size < 0 for size in shape):
         raise ArgumentError(f"{what} cannot be negative, but got {value!r}.")
-    return sizes
+    return shape

@@ -10,7 +10,7 @@ from jaxkern._compile.base import INTERPRETER_ARCH, Compiled
 from jaxkern._errors import ArgumentError, CompileError, Error
 from jaxkern._launch import limits
 from jaxkern._launch.binding import Slot
-from jaxkern._launch.device import device, real_arch
+from jaxkern._launch.device import Device, device, real_arch
 from jaxkern._launch.geometry import Dim3
 from jaxkern._launch.launch import Launch
 from jaxkern._launch.layout import Layout
@@ -32,6 +32,17 @@ class Program:
     writes_variables: bool = False
 
 
+def gpu_target(name: str, traced: Device) -> Device:
+    """The GPU to lower `name` for, given the target that was in force when tracing."""
+    target = device() if traced.is_interpreter else traced
+    if target.is_interpreter:
+        raise Error(
+            f"{name} is lowered for CUDA, but this machine has no GPU to compile for.\n"
+            '  Name one when tracing, as in jk.options(arch="sm_90a"), or set JAXKERN_ARCH.'
+        )
+    return target
+
+
 def compiled_for(platform: str, launch: Launch) -> Compiled:
     """The launch's kernel for the platform that it is lowered for."""
     traced = launch.compiled
@@ -39,13 +50,7 @@ def compiled_for(platform: str, launch: Launch) -> Compiled:
         limits.check_interpretable(traced.name, launch.geometry, bool(launch.binding.descriptors))
         arch = INTERPRETER_ARCH
     else:
-        target = device() if launch.target.is_interpreter else launch.target
-        if target.is_interpreter:
-            raise Error(
-                f"{traced.name} is lowered for CUDA, but this machine has no GPU to compile for.\n"
-                '  Name one when tracing, as in jk.options(arch="sm_90a"), or set JAXKERN_ARCH.'
-            )
-        arch = real_arch(target.arch)
+        arch = real_arch(gpu_target(traced.name, launch.target).arch)
     if arch == launch.target.arch:
         return traced
     compiled = launch.function.compile(arch, tuple(v.name for v in traced.variables))

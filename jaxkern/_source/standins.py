@@ -49,6 +49,7 @@ _BY_WORD = (  # Names that say which header they need.
     (r"__nv_fp8\w+", "<cuda_fp8.h>"),
     (r"__nv_fp4\w+", "<cuda_fp4.h>"),
     (r"(make_)?cu(Float|Double)?Complex", "<cuComplex.h>"),
+    (r"cufft((Double)?(Complex|Real)|(JIT)?Callback(Load|Store)[CZRD])", f'"{FOLDER}cufft.h"'),
     (r"CUtensorMap", f'"{FOLDER}cuda.h"'),
     (r"cuda::std::complex", "<cuda/std/complex>"),
     (r"thrust::complex", f'"{FOLDER}thrust_complex.h"'),

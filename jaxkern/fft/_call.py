@@ -1,0 +1,156 @@
+"""Turns a call of a transform into the primitive, after checking all that can be checked."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxkern import _origin
+from jaxkern._errors import ArgumentError, LaunchError
+from jaxkern._launch import arguments, arrays, sharding
+from jaxkern._launch.binding import Role
+from jaxkern._launch.device import device
+from jaxkern.fft import _callback, _spec
+from jaxkern.fft._api import Load, Store
+from jaxkern.fft._callback import Callback
+from jaxkern.fft._primitive import fft_p
+from jaxkern.fft._spec import BadValue, Shape, Spec
+from jaxkern.fft._transform import Transform
+
+# Without callbacks, a smaller transform is left to XLA: linking a plan would never pay.
+_SMALLEST_PLAIN_BYTES = 8 << 20
+
+
+def transform(name: str, a: Any, s: Any, axes: Any, norm: Any, store: Any) -> Any:
+    """`jk.fft.<name>`, with the arguments of the n-dimensional form."""
+    norm = _spec.checked_norm(name, norm)
+    if store is not None and not isinstance(store, Store):
+        raise ArgumentError(
+            f"jk.fft.{name}: store takes a jk.fft.Store(cu.name, ...), but got "
+            f"{arrays.describe(store)}."
+        )
+    target = device()
+    if isinstance(a, Load):
+        load, binder = _callback.bind(a, target.arch)
+        operands, shape, dtype = binder.operands, *_loaded(name, a, load)
+    else:
+        x = _as_array(name, a)
+        if store is None:
+            return _without_callbacks(name, x, s, axes, norm)
+        operands, shape, dtype = [x], arrays.static_shape(x.shape), x.dtype
+        load = _callback.plain("a", Role.INPUT, x)
+    spec = Spec(name, shape, dtype, _trailing_lengths(name, shape, s, axes), norm)
+    if store is None:
+        end, outputs = _callback.plain("result", Role.OUTPUT, spec.output), lambda ys: ys[0]
+    else:
+        end, binder = _callback.bind(store, target.arch, spec.output)
+        _check_store(spec, end)
+        operands, outputs = [*operands, *binder.operands], binder.outputs
+    static = Transform(spec, load, end, target, _origin.current())
+    return outputs(_run(static, *sharding.make_varying(operands)))
+
+
+def _as_array(name: str, a: Any) -> jax.Array:
+    is_numeric = arrays.is_array(a) and (jnp.issubdtype(a.dtype, jnp.number) or a.dtype == bool)
+    if not is_numeric:
+        raise ArgumentError(
+            f"jk.fft.{name} takes an array of numbers or a jk.fft.Load, but got "
+            f"{arrays.describe(a)}." + "\n  Pass it as store=..." * isinstance(a, Store)
+        )
+    x = jnp.asarray(a)
+    return x.astype(_spec.working_dtype(name, x.dtype))
+
+
+def _loaded(name: str, request: Load, load: Callback) -> tuple[Shape, np.dtype]:
+    """The shape and the dtype of the array that a load stands in for."""
+    assert load.signature is not None
+    if request.shape is not None:
+        shape = arguments.sizes("The shape of jk.fft.Load", request.shape)
+    elif not (shape := next((b.shape for b in load.binding.buffers if b.shape), ())):
+        raise ArgumentError(
+            f"{load.signature}\n  has no array to take the input's shape from.\n"
+            "  Give one: jk.fft.Load(..., shape=(batch, n))."
+        )
+    _callback.check_index(load.signature, shape)
+    dtype = _spec.working_dtype(name, load.signature.dtype)
+    if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+        raise ArgumentError(
+            f"{load.signature}\n  makes the transform one of {dtype}, which needs jax_enable_x64.\n"
+            '  Call jax.config.update("jax_enable_x64", True), or return float or float2.'
+        )
+    return shape, dtype
+
+
+def _trailing_lengths(name: str, shape: Shape, s: Any, axes: Any) -> Shape:
+    axes, lengths = _spec.axes_and_lengths(name, shape, s, axes)
+    if not _are_trailing(name, axes, len(shape)):
+        raise BadValue(
+            f"jk.fft.{name}: callbacks work over the last one, two or three axes, but got the axes "
+            f"{axes} of an input of shape {shape}.\n"
+            "  Name trailing axes, and let the callbacks' indices do any transposing."
+        )
+    return tuple(length for _, length in sorted(zip(axes, lengths, strict=True)))
+
+
+def _are_trailing(name: str, axes: Shape, rank: int) -> bool:
+    if not 1 <= len(axes) <= 3 or min(axes) != rank - len(axes):
+        return False
+    return "r" not in name or axes[-1] == rank - 1  # A real transform halves the last one named.
+
+
+def _check_store(spec: Spec, store: Callback) -> None:
+    assert store.signature is not None
+    _callback.check_value(store.signature, spec.name, spec.output.dtype)
+    _callback.check_index(store.signature, spec.output.shape)
+    for buffer in () if spec.output.size else store.binding.buffers:
+        if buffer.role is Role.OUTPUT and buffer.nbytes and not buffer.initialised:
+            raise LaunchError(
+                f"{store.signature}\n  never runs for an input of shape {spec.shape}, so nothing "
+                f"would write `{buffer.name}`.\n  Give that output a fill."
+            )
+
+
+def _without_callbacks(name: str, x: jax.Array, s: Any, axes: Any, norm: str) -> jax.Array:
+    """As `jax.numpy.fft`, over any axes. Large transforms get their scale and padding fused."""
+    axes, lengths = _spec.axes_and_lengths(name, x.shape, s, axes)
+    if not axes:
+        return getattr(jnp.fft, name)(x, axes=(), norm=norm)
+    last = tuple(range(x.ndim - len(axes), x.ndim))
+    x = jnp.moveaxis(x, axes, last)
+    spec = Spec(name, x.shape, x.dtype, lengths, norm)
+    is_static = all(isinstance(size, int) for size in x.shape)
+    is_large = is_static and x.size * x.dtype.itemsize >= _SMALLEST_PLAIN_BYTES
+    if is_large and len(axes) <= 3 and not any(jax.typeof(x).sharding.spec):
+        load = _callback.plain("a", Role.INPUT, x)
+        store = _callback.plain("result", Role.OUTPUT, spec.output)
+        (y,) = _run(Transform(spec, load, store, device(), None), x)
+    else:
+        y = (
+            _in_jax(spec, x)
+            if is_static
+            else getattr(jnp.fft, name.rstrip("n") + "n")(x, s, last, norm)
+        )
+    return jnp.moveaxis(y, last, axes)
+
+
+def _apply(static: Transform, *values: jax.Array) -> Sequence[jax.Array]:
+    binding = static.buffers
+    buffers = [binding.buffers[i] for i in binding.operands]
+    sharding.check_whole(repr(static), [buffer.name for buffer in buffers], values)
+    operands = [
+        jnp.broadcast_to(x, buffer.shape) for x, buffer in zip(values, buffers, strict=True)
+    ]
+    if math.prod(static.spec.output.shape):
+        return fft_p.bind(*operands, transform=static, batch=())
+    given = dict(zip(binding.operands, operands, strict=True))
+    written = ((i, binding.buffers[i]) for i in binding.results)
+    return [given[i] if i in given else jnp.zeros(b.shape, b.dtype) for i, b in written]
+
+
+_run = jax.jit(_apply, static_argnums=0, inline=True)
+_in_jax = jax.jit(Spec.apply, static_argnums=0, inline=True)

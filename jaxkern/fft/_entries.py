@@ -1,0 +1,165 @@
+"""The entry points that cuFFT links, and the block from which they take their arguments."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from jaxkern._compile.unit import SourceUnit, from_text
+from jaxkern._launch.layout import Layout
+from jaxkern._source.declarations import Role
+from jaxkern._types import Kind
+from jaxkern.fft import _source
+from jaxkern.fft._callback import Callback
+from jaxkern.fft._source import INLINE, spell
+from jaxkern.fft._spec import Spec
+
+_WORDS = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "jk_u64", 16: "ulonglong2"}
+
+
+@dataclass(frozen=True)
+class End:
+    """A callback whose buffers are those from `first` on, among the buffers of the call.
+
+    cuFFT's own pointer carries the buffer `carried`, which saves a read of the block.
+    """
+
+    callback: Callback
+    first: int
+    carried: int | None
+
+
+class Block:
+    """The words that both ends read. Those at `slots` receive the address of a buffer."""
+
+    def __init__(self) -> None:
+        self.data = b""
+        self.slots: list[tuple[int, int]] = []
+
+    def word(self, value: bytes) -> str:
+        self.data += value.ljust(8, b"\0")
+        return f"jk_word(jk_block, {len(self.data) // 8 - 1})"
+
+    def address(self, buffer: int) -> str:
+        self.slots.append((len(self.data), buffer))
+        return self.word(b"")
+
+
+@dataclass(frozen=True)
+class Entry:
+    """The function `name` for cuFFT. `definitions` follow the user's source, if there is one."""
+
+    unit: SourceUnit | None
+    name: str
+    result: str
+    parameters: str
+    definitions: str
+
+    def head(self, suffix: str = "") -> str:
+        return f"__device__ {self.result} jaxkern_{self.name}{suffix}({self.parameters})"
+
+    def forward(self, callee: str, suffix: str = "") -> str:
+        names = ", ".join(parameter.split()[-1] for parameter in self.parameters.split(","))
+        return f"\n{self.head(suffix)} {{ return {callee}({names}); }}\n"
+
+
+def load_entry(end: End, spec: Spec, places: Layout, block: Block) -> Entry:
+    lines, arguments = _arguments(end, spec.input.size, places, block)
+    body = [*lines, f"return jk_load(jk_i{arguments});"]
+    element = _source.load_element(spec, end.callback)
+    return _entry(end, "load", spell(spec.input.dtype), "", element, body)
+
+
+def store_entry(end: End, spec: Spec, places: Layout, block: Block) -> Entry:
+    lines, arguments = _arguments(end, spec.output.size, places, block)
+    factor = f"{spell(spec.real_dtype)}({spec.scale!r})"
+    if spec.scale != 1:
+        lines += [f"jk_v{lane} *= {factor};" for lane in ([""] if spec.to_real else [".x", ".y"])]
+    body = [*lines, f"jk_store(jk_i, jk_v{arguments});"]
+    element = _source.store_element(spec, end.callback)
+    return _entry(end, "store", "void", f"{spell(spec.output.dtype)} jk_v, ", element, body)
+
+
+def _entry(end: End, name: str, result: str, value: str, element: str, body: list[str]) -> Entry:
+    parameters = (
+        f"void* jk_data, unsigned long long jk_offset, {value}void* jk_block, void* jk_shared"
+    )
+    lines = "".join(f"  {line}\n" for line in body)
+    text = f"{element}\n{INLINE} {result} jk_{name}_entry({parameters}) {{\n{lines}}}\n"
+    function = end.callback.function
+    return Entry(function.unit if function else None, name, result, parameters, text)
+
+
+def _arguments(end: End, size: int, places: Layout, block: Block) -> tuple[list[str], str]:
+    """Statements that find `jk_i` and fetch the further arguments, and the text to pass them."""
+    index = _source.index_type(size * places.examples)
+    lines = [f"{index} jk_i = jk_offset;"]
+    if places.examples > 1:
+        lines += [f"const {index} jk_example = jk_i / {size}u;", f"jk_i %= {size}u;"]
+    types = _source.parameter_types(end.callback)
+    for k, text in enumerate(types):
+        lines.append(f"jk_box<{text}> jk_a{k};")
+        lines += [f"jk_a{k}.jk_put<{at}>({part});" for at, part in _parts(end, k, places, block)]
+    return lines, "".join(f", jk_a{k}.jk_value" for k in range(len(types)))
+
+
+def _parts(end: End, k: int, places: Layout, block: Block) -> Iterator[tuple[int, str]]:
+    """The offsets and the expressions that make up the further parameter `k`."""
+    binding, signature = end.callback.binding, end.callback.signature
+    data = binding.parameters[k]
+    slots = [slot for slot in binding.slots if slot.parameter == k]
+    scalar = next((scalar for scalar in binding.scalars if scalar.parameter == k), None)
+    if scalar:
+        address = _address(end, scalar.buffer, places, block)
+        yield 0, f"__ldg((const {_WORDS[len(data)]}*)({address}))"
+    elif signature and signature.parameters[signature.further[k]].ctype.kind is not Kind.POINTER:
+        yield from ((at, block.word(data[at : at + 8])) for at in range(0, len(data), 8))
+    elif not slots:
+        yield 0, "(char*)nullptr"
+    yield from ((slot.offset, _address(end, slot.buffer, places, block)) for slot in slots)
+
+
+def _address(end: End, own: int, places: Layout, block: Block) -> str:
+    """The address of one of the end's buffers, for the example `jk_example`."""
+    buffer = end.first + own
+    base = "(char*)" + ("jk_data" if buffer == end.carried else block.address(buffer))
+    terms = [f"jk_global({base})" if end.callback.binding.buffers[own].nbytes else base]
+    for level, stride in enumerate(places.strides[buffer]):
+        position = f"jk_example / {math.prod(places.batch[level + 1 :])}u"
+        if stride:
+            terms.append(f"{position}{f' % {places.batch[level]}u' * bool(level)} * {stride}ull")
+    return " + ".join(terms)
+
+
+def images(load: Entry | None, store: Entry | None, arch: str) -> Sequence[bytes]:
+    """The LTO IR of both ends. cuFFT links them together, so they may share no symbol."""
+    if not (load and store and load.unit and store.unit):
+        units = [entry and _alone(entry) for entry in (load, store)]
+    elif load.unit is store.unit:
+        joint = _alone(load, store.definitions + store.forward("jk_store_entry", "_body"))
+        units = [joint, from_text(store.head("_body") + ";" + store.forward("jaxkern_store_body"))]
+    else:
+        units = [_alone(load), _in_namespace(store, store.unit, arch)]
+    return [unit.lto_ir(arch) if unit else b"" for unit in units]
+
+
+def _alone(entry: Entry, more: str = "") -> SourceUnit:
+    text = _source.support() + entry.definitions + entry.forward(f"jk_{entry.name}_entry") + more
+    return (entry.unit or from_text("")).surround(after=text)
+
+
+def _in_namespace(entry: Entry, unit: SourceUnit, arch: str) -> SourceUnit:
+    """The unit with names of its own, since the linker takes equal names for the same thing."""
+    scan = unit.source.scan(arch)
+    functions = {
+        found.name
+        for found in scan.outline.declarations
+        if found.role is Role.FUNCTION and found.qualified_name == found.name != "operator"
+    }
+    before = [f"#include <{header}>" for header in sorted(scan.stream.foreign)]
+    # The user's overloads must not hide CUDA's, which may or may not exist.
+    before += ["struct jk_none;", *(f"__device__ void {f}(jk_none&);" for f in sorted(functions))]
+    before += ["namespace jk_private {", *(f"using ::{f};" for f in sorted(functions))]
+    after = f"{_source.support()}{entry.definitions}}}"
+    return unit.surround("\n".join(before), after + entry.forward("jk_private::jk_store_entry"))

@@ -1,0 +1,190 @@
+"""Lowers a transform to the custom call of csrc/cuda/fft.cc.
+
+Exports store its attributes, so a change to them needs a new version.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax.core import ShapedArray
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters import mlir
+
+from jaxkern._launch import lowering, program, registry
+from jaxkern._launch.binding import Binding, Buffer, Role
+from jaxkern._launch.device import Device
+from jaxkern._launch.layout import layout, leading_shapes
+from jaxkern._record import record
+from jaxkern.fft import _entries, _library, _unfused
+from jaxkern.fft._entries import Block, End, load_entry, store_entry
+from jaxkern.fft._library import Needs
+from jaxkern.fft._spec import Shape, Spec
+from jaxkern.fft._transform import Transform
+
+TARGET = "jaxkern_fft_v1"
+VERSION = 1
+
+_ALIGNMENT = 256
+# cuFFT transforms a row of up to this many bytes in one kernel, on every GPU that we know of.
+_SINGLE_PASS_BYTES = 16 << 10
+
+
+class Call:
+    """The custom call of a transform whose operands have `shapes`. Raises `Unfusable`."""
+
+    def __init__(
+        self,
+        transform: Transform,
+        shapes: Sequence[Shape],
+        batch: Shape,
+        target: Device,
+        is_portable: bool,
+    ) -> None:
+        """A portable call assumes nothing that depends on this machine's cuFFT."""
+        self.transform, self.spec, self.target = transform, transform.spec, target
+        self.binding = _with_scalars_converted(transform)
+        self.leading = leading_shapes(self.binding, shapes, batch)
+        self.pitches = self._pitches()
+        self.places = layout(batch, self.leading, self.pitches)
+        spec = self.spec
+        self.has_load = (
+            transform.load.function is not None
+            or spec.to_real  # cuFFT would overwrite its input
+            or (spec.shape, spec.dtype, self.leading[0])
+            != (spec.input.shape, spec.input.dtype, batch)
+        )
+        self.has_store = transform.store.function is not None or spec.scale != 1
+        cufft = None if is_portable else _library.version()
+        _library.check_lengths(spec, self.has_load, self.has_store, cufft)
+        self.needs = self._estimate()
+        self._generate(single_pass=self.needs.single_pass and not is_portable)
+        if not is_portable:
+            self.needs = _library.try_plan(self.recipe)
+            if self.assumes_single_pass and not self.needs.single_pass:
+                self._generate(single_pass=False)
+
+    def _pitches(self) -> list[int]:
+        """The bytes between examples, each of which keeps the alignment that a callback needs."""
+        needs = []
+        for end in (self.transform.load, self.transform.store):
+            count = len(end.binding.buffers)
+            if end.function and any(math.prod(axes) > 1 for axes in self.leading):
+                launch = _unfused.launch(self.spec, end, self.target)
+                needs += program.alignments(launch, launch.compiled)[:count]
+            else:
+                needs += [1] * count
+        sizes = zip(self.binding.buffers, needs, self.leading, strict=True)
+        return [b.nbytes + -b.nbytes % need * (math.prod(axes) > 1) for b, need, axes in sizes]
+
+    def _bytes(self, side: jax.ShapeDtypeStruct) -> int:
+        return self.places.examples * side.size * side.dtype.itemsize
+
+    def _estimate(self) -> Needs:
+        """What cuFFT usually needs. Where that falls short, the handler allocates its own."""
+        spec = self.spec
+        row = spec.lengths[-1] * 2 * spec.real_dtype.itemsize
+        if len(_cufft_lengths(spec)) == 1 and row <= _SINGLE_PASS_BYTES:
+            return Needs(0, single_pass=True)
+        return Needs(max(map(self._bytes, (spec.input, spec.output))), single_pass=False)
+
+    def _generate(self, single_pass: bool) -> None:
+        """Compiles the callbacks, with cuFFT's pointers on the arrays that it cannot harm."""
+        spec, load, store = self.spec, self.transform.load, self.transform.store
+        first = len(load.binding.buffers)
+        self.input = self.output = None
+        if single_pass or not spec.to_real:
+            self.input = _largest(self.binding, range(first))
+        if single_pass or store.function is None:
+            self.output = _largest(self.binding, self.binding.results)
+        self.assumes_single_pass = single_pass and (spec.to_real or store.function is not None)
+        self.block = Block()
+        shared = (spec, self.places, self.block)
+        images = _entries.images(
+            load_entry(End(load, 0, self.input), *shared) if self.has_load else None,
+            store_entry(End(store, first, self.output), *shared) if self.has_store else None,
+            arch=f"sm_{self.target.capability}",
+        )
+        lengths = _cufft_lengths(spec)
+        rows = self.places.examples * math.prod(spec.shape[: -len(spec.lengths)])
+        sizes = (lengths, rows, len(self.block.data))
+        self.recipe = record(VERSION, _cufft_type(spec), spec.inverse, sizes, *images)
+
+    def _scratch_bytes(self) -> int:
+        """As `FftSite::Arrange` lays out cuFFT's input, its output and its work area."""
+        spills = not self.needs.single_pass
+        parts = (
+            self._bytes(self.spec.input) * (self.input is None and spills and self.spec.to_real),
+            self._bytes(self.spec.output) * (self.output is None and spills),
+            self.needs.work_bytes,
+        )
+        return sum((size // _ALIGNMENT + 1) * _ALIGNMENT for size in parts)
+
+    def _array(self, buffer: int) -> tuple[bool, int, int]:
+        """Whether a buffer is a result, its place among those or the operands, and its bytes."""
+        is_result = buffer in self.binding.results
+        place = (self.binding.results if is_result else self.binding.operands).index(buffer)
+        return is_result, place, math.prod(self.leading[buffer]) * self.pitches[buffer]
+
+    def lower(self, ctx: Any, operands: Sequence[Any]) -> Sequence[Any]:
+        size, binding = self._scratch_bytes(), self.binding
+        key, image = registry.publish(ctx, self.recipe)
+        plan = record(
+            key,
+            self.block.data,
+            (True, len(binding.results), size),
+            [(offset, self._array(buffer)) for offset, buffer in self.block.slots],
+            *(False if i is None else (True, self._array(i)) for i in (self.input, self.output)),
+            self.assumes_single_pass,
+        )
+        scratch = Buffer("scratch", Role.SCRATCH, (size,), np.dtype(np.uint8), initialised=False)
+        dtypes = [binding.buffers[i].dtype for i in binding.operands]
+        ctx = ctx.replace(
+            avals_in=[a.update(dtype=d) for a, d in zip(ctx.avals_in, dtypes, strict=True)],
+            avals_out=[*ctx.avals_out, ShapedArray(scratch.shape, scratch.dtype)],
+        )
+        return lowering.custom_call(
+            ctx,
+            list(map(_converted, operands, dtypes)),
+            TARGET,
+            {"transform": repr(self.transform), "plan": plan, "image": image},
+            dataclasses.replace(binding, buffers=(*binding.buffers, scratch)),
+            [*self.leading, ()],
+            [*self.pitches, size],
+        )[:-1]
+
+
+def _with_scalars_converted(transform: Transform) -> Binding:
+    """The buffers of the call, in which each traced scalar has the type of its parameter."""
+    buffers = list(transform.buffers.buffers)
+    for end, first in ((transform.load, 0), (transform.store, len(transform.load.binding.buffers))):
+        for scalar in end.binding.scalars:
+            i = first + scalar.buffer
+            buffers[i] = dataclasses.replace(buffers[i], dtype=jax.numpy.dtype(scalar.dtype))
+    return dataclasses.replace(transform.buffers, buffers=tuple(buffers))
+
+
+def _converted(operand: Any, dtype: np.dtype) -> Any:
+    """Unlike `astype`, this reaches 64 bits while x64 is off."""
+    wanted = ir.RankedTensorType.get(operand.type.shape, mlir.dtype_to_ir_type(dtype))
+    return operand if operand.type == wanted else stablehlo.convert(wanted, operand)
+
+
+def _largest(binding: Binding, buffers: Sequence[int]) -> int | None:
+    present = (i for i in buffers if binding.buffers[i].nbytes)
+    return max(present, key=lambda i: binding.buffers[i].nbytes, default=None)
+
+
+def _cufft_lengths(spec: Spec) -> list[int]:
+    return [length for length in spec.lengths if length > 1]
+
+
+def _cufft_type(spec: Spec) -> int:
+    single = 0x2A if spec.from_real else 0x2C if spec.to_real else 0x29
+    return single + 0x40 * (spec.real_dtype.itemsize == 8)

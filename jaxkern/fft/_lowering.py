@@ -1,0 +1,123 @@
+"""Chooses how a transform runs: fused into cuFFT where it can be, and otherwise unfused."""
+
+from __future__ import annotations
+
+import functools
+import math
+import threading
+import warnings
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax.interpreters import mlir
+
+from jaxkern._compile.base import INTERPRETER_ARCH
+from jaxkern._errors import CompileError, Error, ToolchainError
+from jaxkern._launch import program
+from jaxkern._launch.device import Device
+from jaxkern.fft import _fused, _unfused
+from jaxkern.fft._library import Unfusable
+from jaxkern.fft._signature import signature
+from jaxkern.fft._spec import Shape
+from jaxkern.fft._transform import Transform
+
+_lock = threading.Lock()
+_warned: weakref.WeakKeyDictionary[object, set[str]] = weakref.WeakKeyDictionary()
+
+
+def lower(
+    platform: str | None, ctx: Any, operands: Sequence[Any], transform: Transform, batch: Shape
+) -> Sequence[Any]:
+    def traced(function: Any) -> Sequence[Any]:
+        return mlir.lower_fun(function, multiple_results=True)(ctx, *operands)
+
+    def unfused(target: Device) -> Sequence[Any]:
+        return traced(functools.partial(_unfused.run, transform, target, batch))
+
+    def fused(target: Device) -> Sequence[Any]:
+        shapes = [aval.shape for aval in ctx.avals_in]
+        is_portable = _is_export(ctx) or not target.is_local
+        return _fused.Call(transform, shapes, batch, target, is_portable).lower(ctx, operands)
+
+    if 0 in batch:
+        return traced(lambda *_: [jnp.zeros(aval.shape, aval.dtype) for aval in ctx.avals_out])
+    if transform.is_plain:
+        try:
+            if platform == "cuda" and _gains(ctx, transform):
+                return fused(transform.target)
+        except (Unfusable, ToolchainError):
+            pass  # There are no callbacks, so XLA's transform is all that was promised.
+        return unfused(transform.target)
+    target = _target(platform, transform)
+    if platform == "cpu" or _is_degenerate(transform):
+        return unfused(target)
+    try:
+        return fused(target)
+    except Unfusable as error:
+        reason = str(error)
+    except CompileError:  # If the fault is the user's, the unfused kernels report it.
+        reason = "they do not compile for linking. A load and a store link best from one module"
+    results = unfused(target)
+    _warn_once(transform, reason)
+    return results
+
+
+def _is_export(ctx: Any) -> bool:
+    return ctx.module_context.lowering_parameters.for_export
+
+
+def _is_degenerate(transform: Transform) -> bool:
+    """Whether the transform, or its real step, is only a copy, which cuFFT may not run."""
+    spec = transform.spec
+    return math.prod(spec.lengths[-1:] if spec.from_real or spec.to_real else spec.lengths) == 1
+
+
+def _gains(ctx: Any, transform: Transform) -> bool:
+    """Whether generated callbacks save a plain transform a pass, and cost it no partitioning."""
+    spec, axes = transform.spec, ctx.module_context.axis_context
+    if hasattr(axes, "manual_axes"):
+        is_local = set(axes.manual_axes) == set(axes.mesh.axis_names)
+    else:
+        is_local = getattr(axes, "num_devices", None) == 1
+    is_bare = not spec.inverse and spec.scale == 1 and spec.dtype == spec.input.dtype
+    has_pass = not is_bare or spec.shape != spec.input.shape
+    can_plan = transform.target.is_local and not _is_export(ctx) and not _is_degenerate(transform)
+    return is_local and has_pass and can_plan
+
+
+def _target(platform: str | None, transform: Transform) -> Device:
+    """What to compile the callbacks for. Raises if their types differ from those traced."""
+    if platform is None:
+        raise Error(
+            f"{transform} runs on CUDA GPUs and on the CPU only.\n"
+            "  For other platforms, wrap the call in @jk.op(reference=...)."
+        )
+    if platform == "cpu":
+        target = Device(INTERPRETER_ARCH, is_interpreter=True)
+    else:
+        target = program.gpu_target(repr(transform), transform.target)
+    for end in (transform.load, transform.store):
+        if end.function and end.signature:
+            found = signature(end.function, target.arch, end.signature.is_store)
+            if found != end.signature:
+                raise CompileError(
+                    "The callback's types depend on the architecture.\n"
+                    f"  Traced for {transform.target.arch}: {end.signature}\n"
+                    f"  Lowered for {target.arch}: {found}\n  Keep __CUDA_ARCH__ out of its types."
+                )
+    return target
+
+
+def _warn_once(transform: Transform, reason: str) -> None:
+    text = (
+        f"{transform} of lengths {transform.spec.lengths} runs its callbacks unfused, with the "
+        f"same values but more passes over memory: {reason}."
+    )
+    with _lock:
+        said = _warned.setdefault(transform.load.function or transform.store.function, set())
+        is_new = text not in said
+        said.add(text)
+    if is_new:
+        warnings.warn(text, stacklevel=1)

@@ -1,0 +1,120 @@
+"""What a callback declares, in our form or in cuFFT's."""
+
+from __future__ import annotations
+
+import dataclasses
+import weakref
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxkern._compile.unit import SourceFunction
+from jaxkern._errors import ArgumentError
+from jaxkern._types import CType, Kind, Parameter
+from jaxkern.fft._source import argument_types
+
+_FORMS = {
+    False: "A load is `T load(size_t i, ...)`, or cuFFT's "
+    "`T load(void* dataIn, size_t offset, void* callerInfo, void* sharedPointer)`.",
+    True: "A store is `void store(size_t i, T value, ...)`, or cuFFT's "
+    "`void store(void* dataOut, size_t offset, T value, void* callerInfo, void* sharedPointer)`.",
+}
+
+_known: weakref.WeakKeyDictionary[SourceFunction, dict[tuple[str, bool], Signature]]
+_known = weakref.WeakKeyDictionary()
+
+
+@dataclass(frozen=True)
+class Signature:
+    """A callback's declaration. A reference to const counts as the type that it refers to."""
+
+    name: str
+    result: CType
+    parameters: tuple[Parameter, ...]
+    is_store: bool
+
+    def __str__(self) -> str:
+        return f"{self.result.name} {self.name}({', '.join(map(repr, self.parameters))})"
+
+    @property
+    def is_cufft_style(self) -> bool:
+        return bool(self.parameters) and self.parameters[0].ctype.kind is Kind.POINTER
+
+    @property
+    def index(self) -> int:
+        """The position of the index. A store's value follows it."""
+        return int(self.is_cufft_style)
+
+    @property
+    def further(self) -> tuple[int, ...]:
+        """The positions of the parameters that the user gives arguments for."""
+        count = len(self.parameters)
+        return (0, count - 2) if self.is_cufft_style else tuple(range(1 + self.is_store, count))
+
+    @property
+    def value(self) -> CType:
+        """The type that is loaded or stored."""
+        return self.parameters[self.index + 1].ctype if self.is_store else self.result
+
+    @property
+    def dtype(self) -> np.dtype | None:
+        """That of the value, or None if it is no number."""
+        value = self.value
+        if value.kind is Kind.VECTOR and value.count == 2 and value.dtype in ("float32", "float64"):
+            return np.promote_types(value.dtype, np.complex64)
+        return jnp.dtype(value.dtype) if value.kind in (Kind.SCALAR, Kind.CHAR) else None
+
+
+def signature(function: SourceFunction, arch: str, is_store: bool) -> Signature:
+    """The signature of a load or a store for `arch`. Raises if it is neither form of one."""
+    known = _known.setdefault(function, {})
+    if (arch, is_store) not in known:
+        known[arch, is_store] = _read(function, arch, is_store)
+    return known[arch, is_store]
+
+
+def _read(function: SourceFunction, arch: str, is_store: bool) -> Signature:
+    result, declared = function.prototype(arch)
+    parameters = tuple(Parameter(p.name, _by_value(p.ctype)) for p in declared)
+    found = Signature(function.expression, _by_value(result), parameters, is_store)
+    if fault := _fault(found):
+        raise ArgumentError(f"{found}\n  {fault}.\n  {_FORMS[is_store]}")
+    if all(parameter.ctype.kind is not Kind.STRUCT for parameter in parameters):
+        return found
+    # Only a kernel's structs come with their fields.
+    laid_out = argument_types(function, len(parameters)).compile(arch).signature
+    pairs = zip(parameters, laid_out, strict=True)
+    return dataclasses.replace(
+        found, parameters=tuple(Parameter(p.name, q.ctype) for p, q in pairs)
+    )
+
+
+def _by_value(ctype: CType) -> CType:
+    is_reference = ctype.kind is Kind.OPAQUE and ctype.element is not None
+    return ctype.element if is_reference and ctype.element and ctype.element.const else ctype
+
+
+def _fault(found: Signature) -> str | None:
+    parameters, role = found.parameters, "a store" if found.is_store else "a load"
+    if found.is_cufft_style:
+        pointers = all(parameter.ctype.kind is Kind.POINTER for parameter in parameters[-2:])
+        if len(parameters) != 4 + found.is_store or not pointers:
+            return f"starts with a pointer, but lacks the parameters of {role} for cuFFT"
+    elif len(parameters) < 1 + found.is_store:
+        return f"has too few parameters for {role}"
+    index = parameters[found.index].ctype
+    if index.kind is not Kind.SCALAR or jnp.dtype(index.dtype).kind not in "iu":
+        return f"has {index.name} where {role} has its integer index"
+    if found.is_store and found.result.kind is not Kind.VOID:
+        return f"returns {found.result.name}, but a store writes its outputs and returns void"
+    if found.dtype is None:
+        verb = "takes a value of" if found.is_store else "returns"
+        return (
+            f"{verb} {found.value.name}, but T must be float, double, float2, double2 or a "
+            "complex type"
+        )
+    for parameter in parameters:
+        if parameter.ctype.kind is Kind.OPAQUE:
+            return f"has the parameter `{parameter}`, which is no pointer, number or struct"
+    return None
