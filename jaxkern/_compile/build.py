@@ -6,7 +6,7 @@ import dataclasses
 import re
 from collections.abc import Iterator, Mapping
 
-from jaxkern._compile import cache, nvrtc, probe, storage, toolchain
+from jaxkern._compile import cache, nvrtc, probe, storage, tile, toolchain
 from jaxkern._compile.base import INTERPRETER_ARCH, Compiled
 from jaxkern._compile.program import Program, errors_in, is_in_request
 from jaxkern._compile.source import Source
@@ -70,6 +70,29 @@ def _build(program: Program, name: str, expression: str, variables: Mapping[str,
         ptxas_options=program.source.flags.ptxas,
         assumes_aligned=any("assume_aligned" in file.text for file in program.scan.files),
     )
+
+
+def tile_kernel(source: Source, arch: str, name: str, expression: str) -> Compiled:
+    """As `kernel`, for a `__tile_global__` function. It has no PTX."""
+    assembler = tile.assembler(f"The Tile kernel {name}")
+    program = Program(source, arch, expression)
+
+    def make() -> bytes:
+        result = program.run([expression, probe.function_types(expression)], ["TileIR"])
+        if not result.ok:
+            raise program.failure(result, f"compile {expression}")
+        symbol, answer = result.names
+        cubin, warnings = None, ""
+        if not arch.startswith("compute"):
+            cubin, warnings = tile.assemble(assembler, result.outputs["TileIR"], arch, expression)
+        signature = _named(program, name, probe.read_types(answer)[1:])
+        log = f"{program.log(result)}\n{warnings}".strip()
+        return storage.dumps(
+            Compiled(expression, symbol, arch, signature, None, cubin, log, tile=True)
+        )
+
+    entry = program.entry_name(expression, "kernel", tile.identity(assembler))
+    return storage.loads(cache.fetch(entry, make))
 
 
 def _text(result: nvrtc.Result) -> str:
@@ -152,10 +175,13 @@ def prototype(
     result, *types = probe.read_types(
         _ask(program, expression, probe.function_types(expression), f"compile {expression}")
     )
+    return result, _named(program, name, types)
+
+
+def _named(program: Program, name: str, types: list[CType]) -> tuple[Parameter, ...]:
+    """The parameters, with their names if the text gives them beyond doubt."""
     names = program.scan.parameter_names(name) or []
-    return result, tuple(
-        map(Parameter, names if len(names) == len(types) else [""] * len(types), types)
-    )
+    return tuple(map(Parameter, names if len(names) == len(types) else [""] * len(types), types))
 
 
 def evaluate(source: Source, arch: str, expression: str) -> bool | int | float:

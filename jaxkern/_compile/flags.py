@@ -30,6 +30,7 @@ _IGNORED = """
     src-in-ptx:source-in-ptx err-no:display-error-number dlto:dlink-time-opt compress-mode=
     ftemplate-backtrace-limit= ftemplate-depth= static-global-template-stub= Werror= use-local-env
     MD:generate-dependencies-with-compile MMD MF:dependency-output= pch frandom-seed=
+    enable-tile tile-only tilecubin tilefatbin
 """
 _TRANSLATED = """
     D:define-macro= U:undefine-macro= I:include-path= isystem:system-include= include:pre-include=

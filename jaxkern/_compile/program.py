@@ -7,7 +7,7 @@ import hashlib
 import os
 from collections.abc import Sequence
 
-from jaxkern._compile import cache, diagnostics, hints, nvrtc, probe, toolchain
+from jaxkern._compile import cache, diagnostics, hints, nvrtc, probe, tile, toolchain
 from jaxkern._compile.diagnostics import Diagnostic, Teller
 from jaxkern._compile.source import Source
 from jaxkern._errors import CompileError
@@ -76,6 +76,9 @@ class Program:
         seed = [_SEED] * (toolchain.nvrtc().version >= (12, 9))
         # This option also emits every constant of every header, so it is given only on demand.
         options = [*options, *["--device-as-default-execution-space"] * self._has_unmarked_code]
+        if tile.is_used(self.scan):
+            tile_options, tile_headers = tile.support()
+            options, headers = [*options, *tile_options], tile_headers | headers
         arch = self.arch if "CUBIN" in outputs else self.arch.replace("sm_", "compute_")
         options = [
             f"--gpu-architecture={arch}",
@@ -127,6 +130,8 @@ class Program:
         header = hints.missing_include(errors)
         if header and (missing := toolchain.missing_header(header)):
             return missing
+        if "cuda::tiles" in result.log and (old := tile.too_old()):
+            return tile.unusable("Code that uses cuda::tiles", f"found {old}.")
         # What follows the source fails whenever the source does, and says nothing more.
         errors = [e for e in errors if not is_in_request(e)] or errors[:1]
         main = self.scan.tree.main

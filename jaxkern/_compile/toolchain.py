@@ -31,6 +31,11 @@ class Headers(NamedTuple):
     missing: tuple[str, ...]
     identity: str
 
+    @property
+    def version(self) -> tuple[int, int] | None:
+        """The CUDA version of the runtime's headers, if they are there."""
+        return next(filter(None, map(_runtime_version, self.folders)), None)
+
 
 @functools.cache
 def major_version() -> int:
@@ -104,12 +109,16 @@ def _matching_roots() -> list[str]:
     major, minor = nvrtc().version
     ranks = {}
     for root in (*roots(), os.path.dirname(os.path.dirname(nvrtc().path))):
-        stated = _macro(root + "/include/cuda_runtime_api.h", "CUDART_VERSION")
-        version = (stated // 1000, stated % 1000 // 10) if stated else (major, minor)
+        version = _runtime_version(root + "/include") or (major, minor)
         if version[0] == major:
             partial = major > 12 and not os.path.isdir(root + "/include/crt")
             ranks[root] = (version[1] != minor, partial)
     return sorted(ranks, key=ranks.__getitem__)
+
+
+def _runtime_version(folder: str) -> tuple[int, int] | None:
+    stated = _macro(folder + "/cuda_runtime_api.h", "CUDART_VERSION")
+    return (stated // 1000, stated % 1000 // 10) if stated else None
 
 
 def _macro(path: str, name: str) -> int:

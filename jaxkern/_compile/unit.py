@@ -9,7 +9,7 @@ import re
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from jaxkern._compile import build, templates
+from jaxkern._compile import build, templates, tile
 from jaxkern._compile.base import Compiled, DType, Function, Hint, Unit
 from jaxkern._compile.diagnostics import Origin
 from jaxkern._compile.flags import translate
@@ -101,6 +101,7 @@ def _unit(
     def make() -> Source:
         flags = translate(words)
         tree = files.Tree(read(), path, [*folders, *flags.folders], texts)
+        flags = tile.with_dialect(flags, tree.reach([tree.main]))
         return Source(tree, flags, flags.macros | macros, origin)
 
     unit = SourceUnit(make)
@@ -225,6 +226,13 @@ class SourceFunction(Function):
 
     def _build(self, arch: str, variables: tuple[str, ...]) -> Compiled:
         source = self.unit.source
+        if self.is_tile:
+            if variables:
+                raise ArgumentError(
+                    f"{self.name} is a Tile kernel, which takes no `symbols`.\n"
+                    f"  Pass `{variables[0]}` through a pointer parameter."
+                )
+            return build.tile_kernel(source, arch, self.name, self.expression)
         full_names = [_variable(source.scan(arch), name) for name in variables]
         return build.kernel(
             source, arch, self.name, self.expression, dict(zip(variables, full_names, strict=True))

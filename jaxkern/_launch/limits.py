@@ -50,6 +50,7 @@ def checked(
     name, shape = compiled.name, _with_block(compiled, shape)
     _check_sizes(name, "grid", shape.grid, MAX_GRID)
     if compiled.tile:
+        _check_tiles_fit(compiled, target)
         return shape, settings
     needs = resources(compiled)
     _check_block(compiled, shape, needs, target)
@@ -125,6 +126,15 @@ def _with_block(compiled: Compiled, shape: Geometry) -> Geometry:
             f"the shared memory and the cluster.\n  Write {name}(grid)(arguments)."
         )
     return dataclasses.replace(shape, block=(1, 1, 1))
+
+
+def _check_tiles_fit(compiled: Compiled, target: Device) -> None:
+    needed = resources(compiled).static_shared if compiled.has_machine_code else 0
+    if needed > target.max_shared:
+        raise LaunchError(
+            f"{compiled.name}: its tiles need {needed} bytes of shared memory, but {target.arch} "
+            f"allows {target.max_shared} a block.\n  Use smaller tiles."
+        )
 
 
 def _check_sizes(name: str, what: str, sizes: Dim3, limits: Dim3) -> None:

@@ -84,7 +84,9 @@ def for_cpu(launch: Launch, compiled: Compiled) -> Program:
     from jaxkern._ptx.decode import decode
 
     if compiled.ptx is None:
-        limits.needs_gpu(compiled.name, "a kernel without PTX")
+        limits.needs_gpu(
+            compiled.name, "a Tile kernel" if compiled.tile else "a kernel without PTX"
+        )
     ptx = _rewritten(launch, compiled) if launch.binding.scalars else compiled.ptx
     image = decode(ptx, compiled.symbol, compiled.sources)
     return Program(image, compiled.symbol, *_with_scalars(launch))

@@ -48,8 +48,10 @@ class Pruner:
         self._kernel_names = {d.qualified_name for d in self._all if d.is_kernel}
         self.dropped: dict[Declaration, str] = {}  # with the reason, or "" for another kernel
         self._drop_unused()
-        self._has_host_code = any(self.dropped.values()) or any(
-            map(standins.is_host_only, stream.foreign)
+        self._has_host_code = (
+            any(self.dropped.values())
+            or any(map(standins.is_host_only, stream.foreign))
+            or "cuda_tile.h" in stream.foreign  # Older compilers reject Tile code just as well.
         )
 
     def _drop_unused(self) -> None:

@@ -1,0 +1,174 @@
+"""The toolchain of CUDA Tile C++: NVRTC makes Tile IR, and tileiras makes machine code of that.
+
+The driver could do the second step, but only one as new as the compiler.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterable
+
+from jaxkern._compile import cache, nvrtc, toolchain
+from jaxkern._compile.flags import Flags
+from jaxkern._errors import CompileError, ToolchainError
+from jaxkern._source.files import File
+from jaxkern._source.scan import Scan
+
+HEADER = "cuda_tile.h"
+
+_OLDEST = (13, 3)
+_OPTION = "--enable-tile"
+_INSTALL = (
+    "Install jaxkern's extra `tile`, or run: pip install --upgrade 'cuda-bindings>=13.3,<14' "
+    "'cuda-toolkit[nvrtc,tileiras,nvcc,nvvm,nvjitlink,cudart,crt,cccl]>=13.3,<14'\n"
+    "  Or compile it on another machine, and run it here through jk.load or jax.export."
+)
+_TRIVIAL = "__tile_global__ void trivial(float* x) { *x = 1; }"
+
+# Enough for the ordinary kernels of a source to compile where its Tile kernels cannot.
+_STAND_IN = """
+#undef __tile__
+#define __tile__ __device__
+#undef __tile_global__
+#define __tile_global__ __global__
+namespace cuda { namespace tiles { inline namespace literals {} } }
+"""
+
+
+def with_dialect(flags: Flags, files: Iterable[File]) -> Flags:
+    """The flags with C++20 in place of the default, for a source that mentions Tile."""
+    mentions = any(HEADER in file.text or "__tile_global__" in file.text for file in files)
+    if mentions and flags.nvrtc[0] == "--std=c++17":
+        return flags._replace(nvrtc=("--std=c++20", *flags.nvrtc[1:]))
+    return flags
+
+
+def is_used(scan: Scan) -> bool:
+    return HEADER in scan.stream.foreign or "__tile_global__" in scan.stream.texts
+
+
+def support() -> tuple[tuple[str, ...], dict[str, str]]:
+    """The options and headers with which NVRTC reads a source that has Tile code."""
+    return ((), {HEADER: _STAND_IN}) if too_old() else ((_OPTION,), {})
+
+
+def too_old() -> str | None:
+    """Which of the parts that read Tile C++ is too old for it, if any."""
+    from cuda.bindings import __version__
+
+    versions = {
+        f"NVRTC at {toolchain.nvrtc().path}": toolchain.nvrtc().version,
+        "cuda-bindings": _version(__version__),
+        # Older ones crash the compiler, and this process with it.
+        "the runtime's headers": toolchain.headers().version or _OLDEST,
+    }
+    old = [f"{part}: {_spell(version)}" for part, version in versions.items() if version < _OLDEST]
+    return "; ".join(old) or None
+
+
+def unusable(subject: str, problem: str) -> ToolchainError:
+    return ToolchainError(
+        f"{subject} needs NVRTC and tileiras of one CUDA version, {_spell(_OLDEST)} or later, but "
+        f"{problem}\n  {_INSTALL}"
+    )
+
+
+def assembler(subject: str = "CUDA Tile C++") -> str:
+    """The path of tileiras. Raises unless all else that a Tile kernel needs is there too."""
+    if old := too_old():
+        raise unusable(subject, f"found {old}.")
+    try:
+        return toolchain.program("tileiras")
+    except ToolchainError:
+        raise unusable(subject, "tileiras is not in the wheels, the toolkit or on PATH.") from None
+
+
+def identity(program: str) -> list[int]:
+    """Tells apart the builds of tileiras and of the ptxas that it runs."""
+    paths = (program, _ptxas_of(program))
+    return [os.path.getsize(path) for path in paths if os.path.isfile(path)]
+
+
+def assemble(program: str, ir: bytes, arch: str, name: str) -> tuple[bytes, str]:
+    """The cubin of the kernel `name` for an `arch` such as "sm_90a", and the warnings."""
+    # Rejecting large tiles can take longer than any success, so that is remembered too.
+    entry = cache.entry_name(f"{name}-{arch}", "rejected", ir, identity(program))
+    if (remembered := cache.load(entry)) is not None:
+        raise _rejected(name, arch, remembered.decode())
+    cubin, log = _run(program, ir, arch)
+    if cubin is not None:
+        return cubin, log
+    _check_health(program, f"The Tile kernel {name}")
+    if "error" in log:
+        cache.store(entry, log.encode())
+    raise _rejected(name, arch, log)
+
+
+def _run(program: str, ir: bytes, arch: str) -> tuple[bytes | None, str]:
+    target = f"--gpu-name={arch.rstrip('af')}"  # It always uses all that an architecture has.
+    try:
+        with tempfile.TemporaryDirectory(prefix="jaxkern-") as folder:
+            with open(os.path.join(folder, "kernel.tilebc"), "wb") as stream:
+                stream.write(ir)
+            status, log = _call([program, target, "kernel.tilebc", "-o", "kernel.cubin"], folder)
+            if status:
+                return None, log or f"tileiras ended with status {status}."
+            with open(os.path.join(folder, "kernel.cubin"), "rb") as output:
+                return output.read(), log
+    except OSError as error:
+        raise ToolchainError(
+            f"Cannot run {program}: {error}. It needs a temporary folder with space; set TMPDIR."
+        ) from error
+
+
+def _call(command: list[str], folder: str | None = None) -> tuple[int, str]:
+    # These would send tileiras to another toolkit for its ptxas and NVVM.
+    misleading = ("CUDA_HOME", "CUDA_PATH", "CUDA_ROOT")
+    env = {name: value for name, value in os.environ.items() if name not in misleading}
+    result = subprocess.run(command, cwd=folder, env=env, capture_output=True, check=False)
+    log = (result.stderr + result.stdout).decode(errors="replace")
+    return result.returncode, log.replace(f'"{os.getcwd()}/', '"').strip()
+
+
+def _check_health(program: str, subject: str) -> None:
+    """Raises if the fault may be the toolchain's, since tileiras seldom says whose it is."""
+    tools = {path: _version_of(path) for path in (program, _ptxas_of(program))}
+    result = nvrtc.run(_TRIVIAL, {}, ["--std=c++20", _OPTION], [], ["TileIR"])
+    cubin, log = _run(program, result.outputs.get("TileIR", b""), "sm_90")
+    own, ptxas = tools.values()
+    if cubin is None or (own != ptxas and ptxas is not None):
+        tools = {toolchain.nvrtc().path: toolchain.nvrtc().version, **tools}
+        found = "".join(f"\n    {_spell(version)}: {path}" for path, version in tools.items())
+        said = f'\n  Of a trivial kernel, tileiras says "{log}".' if cubin is None else ""
+        raise unusable(subject, f"these, with their NVVM, do not work together:{found}{said}")
+
+
+def _rejected(name: str, arch: str, log: str) -> CompileError:
+    advice = "Tiles that are too large are the usual cause."
+    if "--gpu-name" in log:
+        advice = "Tile kernels need sm_80 or later, and a tileiras that knows the target."
+    elif re.search(r"shared (data|memory)|smem", log, re.IGNORECASE):
+        advice = "Its tiles need more shared memory than a block can have. Use smaller tiles."
+    return CompileError(f"tileiras cannot compile {name} for {arch}.\n{log}\n{advice}")
+
+
+def _ptxas_of(program: str) -> str:
+    return os.path.join(os.path.dirname(os.path.realpath(program)), "ptxas")
+
+
+def _version_of(program: str) -> tuple[int, ...] | None:
+    with contextlib.suppress(OSError):
+        return _version(_call([program, "--version"])[1].partition("release ")[2]) or None
+    return None
+
+
+def _version(text: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", text)[:2]))
+
+
+def _spell(version: tuple[int, ...] | None) -> str:
+    return ".".join(map(str, version)) if version else "unknown"
