@@ -147,7 +147,12 @@ def test_symbols_work_under_vmap(in_axes):
 
 
 def test_a_symbol_may_be_a_struct_in_a_namespace():
-    assert_array_equal(poly(whole(2), **{"ns::affine": {"shift": (0, 7)}}), [8, 8])
+    words = np.float32([0, 0, 0, 0, 7, 0])
+    assert_array_equal(poly(whole(2), **{"ns::affine": words}), [8, 8])
+
+
+def test_a_symbol_may_be_a_number_or_a_tuple():
+    assert_array_equal(poly(whole(2), coef=(2, 0, 0), offset=3), [5, 5])
 
 
 @pytest.mark.parametrize(
@@ -157,6 +162,7 @@ def test_a_symbol_may_be_a_struct_in_a_namespace():
         ({"coef": np.ones(3, "i")}, r"`coef`.*int32\[3\]"),
         ({"offset": 1.5}, "`offset` is int"),
         ({"folded": np.ones(2, "f")}, "`folded`.*const"),
+        ({"ns::affine": {"scale": 1}}, "24 bytes as an array"),
         ({"missing": np.ones(2, "f")}, "missing"),
     ],
 )

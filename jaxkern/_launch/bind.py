@@ -106,12 +106,15 @@ class Binder:
         self._symbols.append(Symbol(buffer, variable.symbol))
 
     def _packed(self, variable: Variable, value: Any) -> np.ndarray:
-        """The bytes of a variable whose value is a number, a tuple or a struct."""
+        """The bytes of a variable whose value is a number, or a tuple of them."""
+        if arrays.innermost(variable.ctype).dtype is None:
+            raise Mismatch(
+                f"is {variable.ctype.name}, but got {describe(value)}.\n"
+                f"Pass its {variable.ctype.size} bytes as an array."
+            )
         packer = Binder(self._title)
         packer._parameters.append(bytearray(variable.ctype.size))
         packer._put(_Place(-1, variable.name, nested=True), variable.ctype, value)
-        if packer._buffers:
-            raise Mismatch("cannot hold the address of an array.\nPass that as a parameter.")
         return np.frombuffer(packer._parameters[0], np.uint8)
 
     @contextlib.contextmanager
