@@ -108,7 +108,7 @@ def closure(texts: Iterable[str]) -> Iterator[tuple[str, str]]:
     """The names and texts of the stand-ins that `texts` include, at any depth."""
     queue, seen = list(texts), set()
     for text in queue:
-        for name in re.findall(f'"{FOLDER}(\\w+\\.h)"', text):
+        for name in re.findall(f'["<]{FOLDER}(\\w+\\.h)[">]', text):
             if name not in seen and name in _available():
                 seen.add(name)
                 with open(os.path.join(_DIRECTORY, name), encoding="utf-8") as stream:
