@@ -32,7 +32,7 @@ Rule FindRule(const Binder& b) {
   static const Rules floats = FloatRules(), others = [] {
     Rules rules;
     for (auto more : {IntegerRules, BitRules, MoveRules, ConvertRules, LoadStoreRules, AtomicRules,
-                      AsyncRules, ControlRules, CollectiveRules, MatrixRules}) {
+                      AsyncRules, ControlRules, CollectiveRules, MatrixRules, VideoRules}) {
       rules.merge(more());
     }
     return rules;

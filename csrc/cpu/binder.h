@@ -145,7 +145,7 @@ using Rules = std::map<std::string_view, Rule>;
 // The rules of each file. Those for floats apply where the statement's first type is a float.
 Rules FloatRules();
 Rules IntegerRules(), BitRules(), MoveRules(), ConvertRules(), LoadStoreRules(), AtomicRules(),
-    AsyncRules(), ControlRules(), CollectiveRules(), MatrixRules();
+    AsyncRules(), ControlRules(), CollectiveRules(), MatrixRules(), VideoRules();
 
 // Shared between those files.
 Value ReadSpecial(Binder& b, std::string_view name);
