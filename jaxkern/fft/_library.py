@@ -84,7 +84,7 @@ def try_plan(recipe: bytes) -> Needs:
     if status == _OUT_OF_MEMORY:
         raise ToolchainError(meaning)
     if status:
-        check_linker(toolchain.nvrtc().version, _linker_version())
+        check_linker(toolchain.nvrtc().version, linker_version())
         raise Unfusable(
             "cuFFT could not link them. A load and a store from different modules must not both "
             'define one extern "C" name'
@@ -104,7 +104,7 @@ def check_linker(compiler: tuple[int, int], linker: tuple[int, int] | None) -> N
         )
 
 
-def _linker_version() -> tuple[int, int] | None:
+def linker_version() -> tuple[int, int] | None:
     """That of the nvJitLink which cuFFT uses, whose CUDA version is one more than its own."""
     major, minor = ctypes.c_uint(), ctypes.c_uint()
     try:
