@@ -1,7 +1,6 @@
 """A rewritten kernel computes what the original does, however its PTX reads its parameters."""
 
 import functools
-import re
 from fractions import Fraction
 
 import jax
@@ -12,6 +11,7 @@ from folding import folded
 from support import normal
 
 import jaxkern as jk
+from jaxkern._compile import cubin
 from jaxkern._compile.ptxas import assemble
 from jaxkern._ptx import analysis
 from jaxkern._ptx.rewrite import Batch, TracedScalar, Unrewritable, rewrite
@@ -145,20 +145,22 @@ def test_a_rewrite_that_would_change_the_meaning_is_refused(ptx, reason):
 
 
 @pytest.mark.parametrize(
-    ("directives", "threads", "cap"),
+    ("directives", "threads", "least", "most"),
     [
-        ("", 256, None),
-        ("", 288, 168),
-        ("", 1024, 64),
-        (".maxnreg 100", 640, 96),
-        (".maxnreg 40", 1024, 40),
-        (".maxntid 1024", 512, None),
+        ("", 256, 169, 255),
+        ("", 288, 129, 168),
+        ("", 1024, 41, 64),
+        (".maxnreg 200", 640, 65, 96),
+        (".maxnreg 40", 1024, 1, 40),
+        (".maxntid 1024", 512, 41, 64),
     ],
 )
-def test_registers_are_capped_so_that_the_block_still_fits(directives, threads, cap):
-    ptx = rewrite(ptx_of("ret;", directives=directives), "k", max_threads=threads)
-    assert re.findall(r"\.maxnreg (\d+)", ptx) == ([str(cap)] if cap else [])
-    assemble(ptx, "sm_100a", ())
+def test_registers_are_capped_so_that_the_block_still_fits(directives, threads, least, most):
+    loads = [f"ld.volatile.u32 v{i}, [d0+{4 * i}];" for i in range(190)]
+    stores = [f"st.volatile.u32 [d0], v{i};" for i in range(190)]
+    body = " ".join([".reg .b32 v<190>; ld.param.u64 d0, [p];", *loads, *stores])
+    ptx = rewrite(ptx_of(body, directives=directives), "k", max_threads=threads)
+    assert least <= cubin.read(assemble(ptx, "sm_100a"), "k").kernels["k"].registers <= most
 
 
 @pytest.mark.parametrize("name", ["add", "u32", "r1", "jk_param_0"])

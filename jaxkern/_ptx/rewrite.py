@@ -57,7 +57,9 @@ def rewrite(
     count = len(scalars) + (batch.levels * (1 + len(batch.pointers)) if batch else 0)
     added = [Variable(f"{code.prefix}param_{i}", "param", "u64", align=8) for i in range(count)]
     _check_parameters(module, entry, added)
-    edits = [*_other_entries(module, entry), *_header(entry, added, max_threads)]
+    edits = [*_other_entries(module, entry), *_new_parameters(entry, added)]
+    if max_threads:
+        edits += _register_limit(entry, max_threads)
     patches = []
     if batch:
         _check_batch(ptx, entry, batch)
@@ -104,20 +106,27 @@ def _other_entries(module: Module, entry: Function) -> Iterator[Edit]:
                 yield function.span, ""
 
 
-def _header(entry: Function, added: list[Variable], max_threads: int | None) -> Iterator[Edit]:
+def _new_parameters(entry: Function, added: list[Variable]) -> Iterator[Edit]:
     start, end = entry.parameter_span
     text = ",".join(f"\n\t.param .u64 {parameter.name}" for parameter in added)
     if added and entry.parameters:
         yield (end - 1, end - 1), f",{text}\n"
     elif added:
         yield (start, end), f"({text}\n)"
-    if max_threads is None or {"maxntid", "reqntid"} & entry.directives.keys():
+
+
+def _register_limit(entry: Function, threads: int) -> Iterator[Edit]:
+    if {"maxntid", "reqntid"} & entry.directives.keys():
         return  # Those already make ptxas leave room for the block.
     # Four warps at a time take their registers, eight a thread at a time.
-    cap = _REGISTERS // (max_threads + -max_threads % 128) // 8 * 8
+    threads += -threads % 128
+    cap = _REGISTERS // threads // 8 * 8
     own = entry.directives.get("maxnreg")
-    if cap < min((_MAX_REGISTERS, *(own.values if own else ()))):
-        yield own.span if own else (entry.body_start - 1,) * 2, f"\n.maxnreg {cap}\n"
+    if own and cap < max(own.values, default=0):
+        yield own.span, f".maxnreg {cap}"
+    elif not own and cap < _MAX_REGISTERS:
+        # Not `.maxnreg`, which ptxas takes as leave to use that many, at the cost of occupancy.
+        yield (entry.body_start - 1, entry.body_start - 1), f"\n.maxntid {threads}, 1, 1\n"
 
 
 def _hide_dimension(module: Module, entry: Function, dimension: int) -> Iterator[Edit]:
