@@ -5,9 +5,9 @@ and with `y` broadcast along rows. Both sides move the same bytes, so times comp
 
 Kepler's equation is solved by Newton's method for 2^24 mean anomalies in [0, 2 pi), with
 eccentricities in [0, 0.9). The kernel stops when its step is below 1e-5. Its rival is the faster of
-a `while_loop` with the same test, and as many unrolled steps as that loop takes. The gradient is that of the
-sum, in both arguments; its rival differentiates the unrolled steps, since a `while_loop` has no
-reverse mode. A last row sets it against the unrolled steps with an implicit derivative by hand.
+a `while_loop` with the same test, and as many unrolled steps as that loop takes. The gradient is
+that of the sum, in both arguments. Its rival differentiates the unrolled steps, since a
+`while_loop` has no reverse mode; a last row gives those steps an implicit derivative instead.
 
 The eager call is that of an op with a VJP rule on 1,024 floats, against a jitted `x * y`.
 """

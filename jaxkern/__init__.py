@@ -1,7 +1,7 @@
 """Run your own CUDA inside JAX, under jit, vmap and grad."""
 
-from jaxkern._elementwise import elementwise as elementwise
 from jaxkern import fft as fft
+from jaxkern._elementwise import elementwise as elementwise
 from jaxkern._errors import ArgumentError as ArgumentError
 from jaxkern._errors import CompileError as CompileError
 from jaxkern._errors import Error as Error

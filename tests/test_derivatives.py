@@ -336,7 +336,9 @@ def test_other_platforms_get_the_reference_for_values_and_derivatives(rules):
     linear = "transposes" in rules
     op = make_product(reference=jnp.multiply) if linear else make_cube("reference", *rules)
     function = jax.jit(lambda x, w: (jvp(op)(x, w), grad(loss(jax.vmap(op, (0, None))))(x, w)))
-    assert "jaxkern" not in "".join(targets(function.trace(x, w).lower(lowering_platforms=["tpu"])))
+    assert "jaxkern" not in "".join(
+        targets(function.trace(x, w).lower(lowering_platforms=("tpu",)))
+    )
 
 
 def targets(lowered):

@@ -28,7 +28,9 @@ template <class T> __device__ T kepler(T mean, T e) {
 }
 
 template <class T> struct Pair { T low, high; };
-template <class T> __device__ Pair<T> sorted(T a, T b) { return a < b ? Pair<T>{a, b} : Pair<T>{b, a}; }
+template <class T> __device__ Pair<T> sorted(T a, T b) {
+  return a < b ? Pair<T>{a, b} : Pair<T>{b, a};
+}
 template <class T> __device__ void accumulate(T* sum, const T& term) { *sum += term; }
 namespace own { template <class T> __device__ T log1p(T x) { return 5 * x; } }
 template <class T> __device__ T winding(T x, T y, int n) {
@@ -75,8 +77,8 @@ def slopes(op, *args):
 def cases(expressions):
     """An op of `x`, `y` and the index of one of the expressions."""
     lines = "".join(f"case {i}: return {text};\n" for i, text in enumerate(expressions))
-    body = f"template <class T> __device__ T f(T x, T y, int i) {{ switch (i) {{ {lines} }} return 0; }}"
-    return jk.elementwise(jk.Module(body).f)
+    head = "template <class T> __device__ T f(T x, T y, int i)"
+    return jk.elementwise(jk.Module(f"{head} {{ switch (i) {{ {lines} }} return 0; }}").f)
 
 
 def test_newtons_method_has_the_implicit_derivative_in_both_modes():

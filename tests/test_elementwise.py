@@ -27,7 +27,9 @@ template <class T, int N> __device__ T power(T x) {
   for (int i = 0; i < N; ++i) y *= x;
   return y;
 }
-namespace fixed { __device__ float shift(float x, int lambda) { return ldexpf(x, lambda) + OFFSET; } }
+namespace fixed {
+__device__ float shift(float x, int lambda) { return ldexpf(x, lambda) + OFFSET; }
+}
 __device__ double precise(double x) { return x; }
 __device__ void split(float x, float& y) { y = x; }
 __device__ float twin(float x) { return x; }
@@ -72,7 +74,7 @@ def test_a_large_array_is_loaded_in_vectors_and_a_broadcast_one_is_not_copied():
     assert compiled.memory_analysis().temp_size_in_bytes < x.nbytes / 16
     arrays = [jnp.ones((1, 1)), x, row[None]]
     instance = function._instance(cu.axpy._function, arrays)
-    ptx = kernel.mapping(instance, arrays, x.shape, ()).kernel.ptx
+    ptx = kernel.mapping(instance, arrays, ()).kernel.ptx
     assert (ptx.count("ld.global.nc.v4"), ptx.count("st.global.v4")) == (2, 1)
 
 
@@ -150,14 +152,13 @@ def test_vmap_along_any_axes_is_one_launch():
 def test_values_and_gradients_are_right_on_a_mesh(mode):
     kind = AxisType.Auto if mode == "automatic" else AxisType.Explicit
     mesh = jax.make_mesh((2, 2), ("a", "b"), (kind, kind))
-    args, specs = (normal(4, 1), normal(4, 6), normal(6)), (P("a"), P("a", "b"), P())
+    args, specs = (normal(4, 1), normal(4, 6), normal(6)), (P("a"), P("a", "b"), P("b"))
 
     def gradients(f):
         return jax.jit(jax.grad(lambda *args: (jnp.sin(y := f(*args)).sum(), y), (0, 1, 2), True))
 
     f = jax.vmap(axpy, (0, 0, None)) if mode == "vmap" else axpy
     if mode == "shard_map":
-        specs = (*specs[:2], P("b"))
         f = jax.shard_map(axpy, mesh=mesh, in_specs=specs, out_specs=P("a", "b"))
     placed = [jax.device_put(x, NamedSharding(mesh, s)) for x, s in zip(args, specs, strict=True)]
     compiled = gradients(f).lower(*placed).compile()

@@ -195,9 +195,10 @@ def test_two_processes_compute_a_data_parallel_gradient():
         jax.config.update("jax_num_cpu_devices", 2)
         address = f"127.0.0.1:{port}"
         jax.distributed.initialize(address, 2, int(rank), coordinator_bind_address=address)
-        with jax.set_mesh(jax.make_mesh((4,), ("a",))):
+        with jax.set_mesh(mesh := jax.make_mesh((4,), ("a",))):
             x, w = np.arange(24, dtype=np.float32).reshape(8, 3) / 8, np.float32([1, 2, 3])
-            rows = jax.make_array_from_callback(x.shape, jax.NamedSharding(jax.sharding.get_mesh(), jax.P("a")), x.__getitem__)
+            sharding = jax.NamedSharding(mesh, jax.P("a"))
+            rows = jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
             cube = make_cube("vjp", batch_argnames="x")
             loss = lambda x, w: cube(x, w).sum() + jax.vmap(cube, (0, None))(x[:, None], w).sum()
             dx, dw = jax.jit(jax.grad(loss, (0, 1)))(rows, w)

@@ -128,9 +128,8 @@ def test_static_arguments_and_their_defaults_reach_every_rule_as_keywords():
     tripled.defjvp(lambda p, t, **s: note("jvp", (3 * p[0], 3 * t[0]), **s))
     tripled.deftranspose(lambda g, x, **s: note("transpose", 3 * g, **s))
     tripled.check(x, k=3)
-    assert seen == dict.fromkeys(
-        ["reference", "fwd", "bwd", "jvp", "transpose"], {"k": 3, "mode": "fast"}
-    )
+    names = "reference", "fwd", "bwd", "jvp", "transpose"
+    assert seen == {name: {"k": 3, "mode": "fast"} for name in names}
 
 
 def test_a_rule_may_declare_a_static_argument_where_the_op_does():

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import inspect
 import keyword
@@ -91,15 +92,21 @@ def _instance(function: SourceFunction, arrays: Sequence[jax.Array]) -> Instance
     arch = device().arch
     stored = instances.type_arguments(function, arrays, arch)
     stored = _floats_for_integers(function, stored, arch)
+
+    def compiled(widen: bool) -> Instance:
+        instance = instances.instantiate(function, stored, widen, arch)
+        instances.check_arguments(instance, arrays)
+        _compile(instance, arrays, ())
+        return instance
+
     try:
-        instance = instances.instantiate(function, stored, True, arch)
-    except CompileError as error:
-        try:  # It may be written for the narrow type itself, with that type's intrinsics.
-            instance = instances.instantiate(function, stored, False, arch)
-        except CompileError:
-            raise error from None
-    instances.check_arguments(instance, arrays)
-    return instance
+        return compiled(widen=True)
+    except CompileError:
+        # It may be written for a narrow float itself, with that type's intrinsics.
+        if any(isinstance(a, DType) and instances.widened(a.name) != a.name for a in stored):
+            with contextlib.suppress(CompileError):
+                return compiled(widen=False)
+        raise
 
 
 def _floats_for_integers(
@@ -119,7 +126,7 @@ def _floats_for_integers(
 
     def compiles(real: str) -> bool:
         try:
-            return bool(kernel.integer_probe(chosen, integers, real).signature)
+            return bool(kernel.probe(chosen, integers, real).signature)
         except CompileError:
             return False
 
@@ -129,9 +136,13 @@ def _floats_for_integers(
     return [real if index in integers else argument for index, argument in enumerate(stored)]
 
 
+def _compile(instance: Instance, arrays: Sequence[jax.Array], wrt: tuple[int, ...]) -> None:
+    """Raises now what would otherwise be raised when the op is lowered."""
+    _ = kernel.mapping(instance, arrays, wrt).kernel.signature
+
+
 def _bind(instance: Instance, arrays: Sequence[jax.Array], wrt: tuple[int, ...]) -> list[jax.Array]:
     shape = jnp.broadcast_shapes(*(x.shape for x in arrays))
-    _ = kernel.mapping(instance, arrays, shape, wrt).kernel.signature  # Errors belong to the trace.
     return elementwise_p.bind(*arrays, task=Task(instance, wrt, _options.capture()), batch=shape)
 
 
@@ -147,10 +158,11 @@ def _jvp(
         return _bind(instance, arrays, ())[0], None
     _require_template(instance, wrt)
     try:
-        value, *slopes = _bind(instance, arrays, wrt)
+        _compile(instance, arrays, wrt)
     except CompileError as error:
         reason = "it does not compile with dual numbers for its float type"
         raise _not_differentiable(instance, reason, f"\n{error}") from None
+    value, *slopes = _bind(instance, arrays, wrt)
     sharded = jax.typeof(value).sharding
     placement = sharded if sharded.mesh.explicit_axes else None
     terms = [
@@ -170,8 +182,8 @@ def _require_template(instance: Instance, wrt: tuple[int, ...]) -> None:
             name, ctype = head_of(function).slots[index].name, instance.parameters[index]
             reason = f"its parameter `{name}` is {ctype.name}, not a template's real float type"
             raise _not_differentiable(instance, reason)
-    if reason := hazard(function.unit.source.scan(device().arch), function.name):
-        raise _not_differentiable(instance, reason)
+    if found := hazard(function.unit.source.scan(device().arch), function.name):
+        raise _not_differentiable(instance, found)
 
 
 def _not_differentiable(instance: Instance, reason: str, details: str = "") -> Error:

@@ -10,7 +10,8 @@ from jaxkern._source.declarations import Declaration, Role
 from jaxkern._source.heads import head
 from jaxkern._source.scan import Scan
 
-_BITS = r"reinterpret_cast|union|(__builtin_)?memcpy|\( (const )?(unsigned )?[\w :]+ (\* \) \(? ?&|& \))"
+_CASTS = r"(?<![\w>] )\( [\w :]+ (\* \) (\( )?&|& \))|return \( [\w :]+ & \)"  # (int*)&x, (int&)x
+_BITS = rf"reinterpret_cast|union|(__builtin_)?memcpy|{_CASTS}"
 _TRAITS = r"is_(same|arithmetic|signed|scalar|fundamental|class|convertible)(_v)?|same_as"
 _FLOATS = {"float", "double"}
 

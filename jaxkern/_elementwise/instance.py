@@ -72,7 +72,7 @@ def type_arguments(function: SourceFunction, arrays: Sequence[Any], arch: str) -
 def instantiate(
     function: SourceFunction, stored: Sequence[DType | str], widen: bool, arch: str
 ) -> Instance:
-    """The function for arrays of the `stored` types, computing narrow floats in float if `widen`."""
+    """The function for arrays of the `stored` types. `widen` computes narrow floats as float."""
     computed = [
         DType(widened(a.name).name) if widen and isinstance(a, DType) else a for a in stored
     ]
@@ -93,7 +93,7 @@ def check_arguments(instance: Instance, arrays: Sequence[Any]) -> None:
     slots = head_of(instance.function).slots
     for slot, ctype, array in zip(slots, instance.parameters, arrays, strict=False):
         for kind in (jnp.inexact, jnp.complexfloating):
-            if jnp.issubdtype(array.dtype, kind) and not jnp.issubdtype(ctype.dtype, kind):
+            if jnp.issubdtype(array.dtype, kind) and not jnp.issubdtype(str(ctype.dtype), kind):
                 raise ArgumentError(
                     f"{instance.function.expression}: `{slot.name}` is {ctype.name}, but got "
                     f"{describe(array)}.\n  Cast it with {slot.name}.astype(jnp.{ctype.dtype})."

@@ -9,6 +9,8 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jaxkern._compile import dtypes
 from jaxkern._compile.base import DType
 from jaxkern._compile.unit import SourceFunction, SourceUnit
@@ -45,32 +47,26 @@ class Mapping(NamedTuple):
     threads: int
 
 
-def mapping(
-    instance: Instance, arrays: Sequence[Any], shape: tuple[int, ...], wrt: tuple[int, ...]
-) -> Mapping:
+def mapping(instance: Instance, arrays: Sequence[Any], wrt: tuple[int, ...]) -> Mapping:
     """The kernel that gives the value, then its derivative in each of the arguments `wrt`."""
-    size = math.prod(shape)
-    streamed = [instance.dtype, *(x.dtype for x in arrays if x.size > 1)]
-    width = 1 if size < SMALL else max(1, VECTOR_BYTES // max(d.itemsize for d in streamed))
+    function, shape = instance.function, np.broadcast_shapes(*(x.shape for x in arrays))
+    size, out, outputs = math.prod(shape), _output_type(instance), range(1 + len(wrt))
+    widest = max(d.itemsize for d in [instance.dtype, *(x.dtype for x in arrays if x.size > 1)])
+    width = 1 if size < SMALL else VECTOR_BYTES // widest
     index = "unsigned" if size <= 2**31 else "unsigned long long"
-    inputs = [
-        f"const {dtypes.spell(x.dtype.name)}* __restrict__ _x{i}" for i, x in enumerate(arrays)
-    ]
-    outputs = range(1 + len(wrt))
-    out = _output_type(instance)
-    parameters = [*inputs, *(f"{out}* _y{k}" for k in outputs), f"{index} _end"]
-    name = "jaxkern_" + re.sub(r"\W+", "_", instance.function.name) + "_derivatives" * bool(wrt)
+    name = "jaxkern_" + re.sub(r"\W+", "_", function.name) + "_derivatives" * bool(wrt)
+    parameters, loads = [], []
+    for i, x in enumerate(arrays):
+        layout = ", ".join([str(width), *_axes(x.shape, shape)])
+        parameters.append(f"const {dtypes.spell(x.dtype.name)}* __restrict__ _x{i}")
+        loads.append(f"  auto _a{i} = __jk_map::_load<{layout}>(_x{i}, _first, _end);")
+    parameters += [*(f"{out}* _y{k}" for k in outputs), f"{index} _end"]
     lines = [
         '#include "jaxkern/map.h"',
-        *_dual_traits(instance.function) * bool(wrt),
         f"__global__ void __launch_bounds__({BLOCK}) {name}({', '.join(parameters)}) {{",
         f"  auto _first = (static_cast<{index}>(blockIdx.x) * {BLOCK} + threadIdx.x) * {width};",
         "  if (_first >= _end) return;",
-        *(
-            f"  auto _a{i} = __jk_map::_load<{', '.join([str(width), *_axes(x.shape, shape)])}>"
-            f"(_x{i}, _first, _end);"
-            for i, x in enumerate(arrays)
-        ),
+        *loads,
         f"  __jk_map::_Run<{out}, {width}> _r[{len(outputs)}];",
         "#pragma unroll",
         f"  for (int _j = 0; _j < {width}; ++_j) {{",
@@ -79,19 +75,18 @@ def mapping(
         *(f"  __jk_map::_store(_y{k}, _first, _end, _r[{k}]);" for k in outputs),
         "}",
     ]
-    before = _dual_prelude(_real(instance.function), len(wrt)) if wrt else ""
-    return Mapping(
-        _kernel(instance.function.unit, before, "\n".join(lines), name), -(-size // width)
-    )
+    text, threads = "\n".join(lines), -(-size // width)
+    if not wrt:
+        return Mapping(_kernel(function.unit, "", text, name), threads)
+    real = "double" if DType("float64") in function.arguments else "float"
+    return Mapping(_dual_kernel(function, real, len(wrt), text, name), threads)
 
 
-def integer_probe(function: SourceFunction, integers: Sequence[int], real: str) -> Kernel:
-    """A kernel that compiles if the function takes dual numbers over `real` for its integer types."""
-    lines = [
-        *_dual_traits(function),
-        f"__global__ void jaxkern_probe(void** _out) {{ *_out = (void*)&{_dual(function, integers)}; }}",
-    ]
-    return _kernel(function.unit, _dual_prelude(real, 1), "\n".join(lines), "jaxkern_probe")
+def probe(function: SourceFunction, positions: Sequence[int], real: str) -> Kernel:
+    """A kernel that compiles if those template arguments can be dual numbers over `real`."""
+    chosen = _dual(function, positions)
+    text = f"__global__ void jaxkern_probe(void** _f) {{ *_f = (void*)&{chosen}; }}"
+    return _dual_kernel(function, real, 1, text, "jaxkern_probe")
 
 
 def float_positions(function: SourceFunction) -> list[int]:
@@ -110,6 +105,17 @@ def takes_dual(function: SourceFunction, parameter: int) -> bool:
 @functools.lru_cache(256)
 def _kernel(unit: SourceUnit, before: str, after: str, name: str) -> Kernel:
     return module_of(unit.surround(before, after))[name]
+
+
+def _dual_kernel(function: SourceFunction, real: str, count: int, text: str, name: str) -> Kernel:
+    """The library's traits that the source mentions are told that a dual number is a float."""
+    before = (
+        f"namespace __jk_dual {{ using _Real = {real}; constexpr int _count = {count}; }}\n"
+        '#include "jaxkern/dual.h"\n#include "jaxkern/dual_math.h"\n'
+    )
+    words = set(function.unit.source.scan(device().arch).stream.texts)
+    traits = [lines for trait, lines in _TRAITS.items() if words & {trait, trait + "_v"}]
+    return _kernel(function.unit, before, "\n".join([*traits, text]), name)
 
 
 def _axes(shape: Sequence[int], full: Sequence[int]) -> Iterator[str]:
@@ -136,7 +142,8 @@ def _evaluation(
             value = f"::__jk_dual::_seed({value}, {wrt.index(i)})"
         arguments.append(value)
     if wrt:
-        yield f"    {_DUAL} _v = {_dual(function, float_positions(function))}({', '.join(arguments)});"
+        chosen = _dual(function, float_positions(function))
+        yield f"    {_DUAL} _v = {chosen}({', '.join(arguments)});"
         results = ["_v._value", *(f"_v._slope[{k}]" for k in range(len(wrt)))]
     else:
         yield f"    auto _v = {function.expression}({', '.join(arguments)});"
@@ -158,20 +165,3 @@ def _dual(function: SourceFunction, positions: Sequence[int]) -> str:
     assert template is not None
     arguments = [_DUAL if i in positions else a for i, a in enumerate(function.arguments)]
     return template.instantiate(arguments).expression
-
-
-def _real(function: SourceFunction) -> str:
-    return "double" if DType("float64") in function.arguments else "float"
-
-
-def _dual_prelude(real: str, count: int) -> str:
-    return (
-        f"namespace __jk_dual {{ using _Real = {real}; constexpr int _count = {count}; }}\n"
-        '#include "jaxkern/dual.h"\n#include "jaxkern/dual_math.h"\n'
-    )
-
-
-def _dual_traits(function: SourceFunction) -> list[str]:
-    """Makes those of the library's traits that the source mentions take dual numbers for floats."""
-    words = set(function.unit.source.scan(device().arch).stream.texts)
-    return [lines for name, lines in _TRAITS.items() if not words.isdisjoint((name, name + "_v"))]

@@ -43,7 +43,7 @@ def _run(*operands: jax.Array, task: Task, batch: tuple[int, ...]) -> Sequence[j
     if any(sharding.batch_spec(avals, len(batch))):
         return sharding.per_shard(functools.partial(_run, task=task), avals, batch)(*operands)
     with task.options():
-        mapping = kernel.mapping(task.instance, operands, batch, task.wrt)
+        mapping = kernel.mapping(task.instance, operands, task.wrt)
         outputs = [out(batch, task.instance.dtype) for _ in range(1 + len(task.wrt))]
         launch = mapping.kernel(threads=mapping.threads, block=kernel.BLOCK)
         results = launch(*operands, *outputs, math.prod(batch))

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
+import numpy as np
 from jax.core import ShapedArray
 from jax.sharding import ManualAxisType, NamedSharding, PartitionSpec
 
@@ -67,13 +68,17 @@ def per_shard(
 ) -> Callable[..., Sequence[jax.Array]]:
     """`function(*operands, batch=...)` on each device's part of an explicitly sharded batch."""
     mesh, spec = _mesh(avals), batch_spec(avals, len(batch))
-    local = NamedSharding(mesh, PartitionSpec(*spec)).shard_shape(batch)
     in_specs = tuple(
         PartitionSpec(*(axes if n > 1 else None for axes, n in zip(spec, aval.shape, strict=False)))
         for aval in avals
     )
+
+    def on_shards(*shards: jax.Array) -> Sequence[jax.Array]:
+        local = np.broadcast_shapes(*(shard.shape[: len(batch)] for shard in shards))
+        return function(*shards, batch=local)
+
     mapped = jax.shard_map(
-        lambda *shards: function(*shards, batch=local),
+        on_shards,
         mesh=mesh,
         in_specs=in_specs,
         out_specs=PartitionSpec(*spec),
