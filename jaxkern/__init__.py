@@ -1,6 +1,7 @@
 """Run your own CUDA inside JAX, under jit, vmap and grad."""
 
 from jaxkern import fft as fft
+from jaxkern._cupy.convert import from_cupy as from_cupy
 from jaxkern._elementwise import elementwise as elementwise
 from jaxkern._errors import ArgumentError as ArgumentError
 from jaxkern._errors import CompileError as CompileError

@@ -24,6 +24,8 @@ class ArrayHint:
 
     dtype: str
     shape: tuple[int, ...]
+    marked: bool = False  # by `jk.out` or its like
+    weak: bool = False
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,7 @@ class Compiled:
     ptxas_options: tuple[str, ...] = ()  # to pass again when the PTX is rewritten
     assumes_aligned: bool = False  # the source may assume more alignment than its PTX shows
     tile: bool = False
+    cooperative: bool = False  # launched so without being asked
     pointer: int = 0  # a CUfunction of this process, in place of an image
 
     @property
@@ -99,6 +102,9 @@ class Function(abc.ABC):
     @abc.abstractmethod
     def compile(self, arch: str, variables: tuple[str, ...] = ()) -> Compiled:
         """Builds the kernel for `arch`, keeping and describing the named module variables."""
+
+    def check_launch(self, compiled: Compiled) -> None:  # noqa: B027
+        """Raises if what `compile` gave can be inspected, but must not be launched."""
 
 
 class Unit(abc.ABC):

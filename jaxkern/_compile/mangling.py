@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 from jaxkern._source.tokens import join, nesting, split, split_list
 
-_NAMELESS = r"(\(anonymous namespace\)|_INTERNAL_\w+|_GLOBAL__N_\w+)::"
+# Anonymous namespaces, and those that hold a library's version.
+_NAMELESS = r"(\(anonymous namespace\)|\b_INTERNAL_\w+|(?<=::)(__\d+|(THRUST|_V)_\d+_SM\w+))::"
 
 
 class Name(NamedTuple):
@@ -51,7 +52,6 @@ def canonical(text: str) -> str:
     """A type or a template argument, without the differences that make none to a launch."""
     text = re.sub(r"\b(\d+)[ul]+\b|\([\w ]+\) ?(?=-?\d)", r"\1", text, flags=re.IGNORECASE)
     text = re.sub(r"\blong long\b", "long", re.sub(r"\bunsigned int\b", "unsigned", text))
-    text = re.sub(r"\b__\d+::", "", text)  # the versioned namespaces of CUDA's library
     return text.replace(" ", "")
 
 

@@ -130,11 +130,11 @@ def _default(scan: Scan, head: Head, slot: Slot, earlier: Sequence[Argument]) ->
 
 def spell(scan: Scan, argument: Argument) -> str:
     """A template argument as C++ text for this source."""
-    return (
-        argument
-        if isinstance(argument, str)
-        else dtypes.spell(argument.name, pytorch=scan.uses_pytorch)
-    )
+    if isinstance(argument, str):
+        return argument
+    text = dtypes.spell(argument.name, pytorch=scan.uses_pytorch)
+    is_cupy = "cupy/complex.cuh" in scan.stream.foreign
+    return text.replace("cuda::std::complex", "thrust::complex") if is_cupy else text
 
 
 def _match(scan: Scan, pattern: _Pattern, hint: Hint, where: str, depth: int) -> Iterator[_Finding]:

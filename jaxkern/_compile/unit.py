@@ -165,6 +165,15 @@ class SourceUnit(Unit):
             )
         )
 
+    def with_nvrtc_options(self, *options: str) -> SourceUnit:
+        """The unit with options for NVRTC alone. Headers that they let it find are not scanned."""
+
+        def change(s: Source) -> Source:
+            flags = s.flags._replace(nvrtc=(*s.flags.nvrtc, *options))
+            return Source(s.tree, flags, s.macros, s.origin, s.before, s.after)
+
+        return self._variant(change)
+
     def _variant(self, change: Callable[[Source], Source]) -> SourceUnit:
         return SourceUnit(lambda: change(self.source))
 

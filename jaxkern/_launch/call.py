@@ -54,6 +54,7 @@ def call(
     hints = {name: hint(value) for name, value in kwargs.items()}
     function = function.deduce([hint(value) for value in args], hints)
     compiled = function.compile(target.arch, tuple(sorted(symbols)))
+    function.check_launch(compiled)
     binder = Binder(repr(compiled), device_scalars=compiled.ptx is not None)
     binder.add_arguments(compiled.signature, args, kwargs)
     for variable in compiled.variables:

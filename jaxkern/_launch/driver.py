@@ -75,6 +75,13 @@ def device_attribute(name: str) -> int:
     return call("cuDeviceGetAttribute", attribute, call("cuDeviceGet", default_ordinal()))
 
 
+def read_memory(address: Any, size: int) -> bytes:
+    data = bytearray(size)
+    with default_context():
+        call("cuMemcpyDtoH", data, address, size)
+    return bytes(data)
+
+
 class LoadedKernel:
     """A kernel loaded for inspection, apart from the copies that programs launch."""
 
@@ -87,6 +94,7 @@ class LoadedKernel:
                 library = call("cuLibraryLoadData", compiled.cubin, None, None, 0, None, None, 0)
                 weakref.finalize(self, api().cuLibraryUnload, library).atexit = False
                 self._kernel = call("cuLibraryGetKernel", library, compiled.symbol.encode())
+                self._library = library
 
     def function(self) -> Any:
         """The `CUfunction` on the default GPU."""
@@ -110,6 +118,11 @@ class LoadedKernel:
         with default_context():
             answers = [n in known and api().cuFuncGetAttribute(known[n], function) for n in numbers]
         return [answer[1] if answer and not answer[0] else None for answer in answers]
+
+    def variable(self, symbol: str) -> bytes:
+        """The present value of a module variable."""
+        with self._blaming(), default_context():
+            return read_memory(*call("cuLibraryGetGlobal", self._library, symbol.encode()))
 
     def occupancy(self, threads: int, shared: int) -> int:
         """The resident blocks of a multiprocessor."""

@@ -58,9 +58,9 @@ def hint(value: Any) -> Hint:
     if isinstance(value, TensorMap):
         return None
     if isinstance(value, InOut | Const):
-        return _array_hint(value.array)
+        return _array_hint(value.array, marked=True)
     if isinstance(value, Out):
-        return None if value.dtype is None else _array_hint(value)
+        return None if value.dtype is None else _array_hint(value, marked=True)
     if arrays.is_array(value):
         return _array_hint(value)
     if isinstance(value, np.generic):
@@ -72,6 +72,6 @@ def hint(value: Any) -> Hint:
     return None if fields is None else {name: hint(item) for name, item in fields.items()}
 
 
-def _array_hint(array: Any) -> ArrayHint:
+def _array_hint(array: Any, marked: bool = False) -> ArrayHint:
     spec = arrays.storage(array.shape, array.dtype)
-    return ArrayHint(spec.dtype.name, spec.shape)
+    return ArrayHint(spec.dtype.name, spec.shape, marked, getattr(array, "weak_type", False))

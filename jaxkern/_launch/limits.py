@@ -52,6 +52,8 @@ def checked(
     if compiled.tile:
         _check_tiles_fit(compiled, target)
         return shape, settings
+    if compiled.cooperative:
+        shape = dataclasses.replace(shape, cooperative=True)
     needs = resources(compiled)
     _check_block(compiled, shape, needs, target)
     shape = _with_cluster(name, shape, needs, settings, target)

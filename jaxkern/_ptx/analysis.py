@@ -18,6 +18,7 @@ from jaxkern._ptx.flow import (
     reachable,
     references,
     results,
+    space,
 )
 from jaxkern._ptx.parser import parse
 from jaxkern._ptx.syntax import Function, Module, Variable
@@ -100,6 +101,28 @@ def writes_variables(ptx: str, symbol: str) -> bool:
     }
     holders = _holders(variables, writable)
     return bool(writable) and any(_writes(function, writable, holders) for function in functions)
+
+
+def input_variables(ptx: str, symbol: str) -> list[str]:
+    """The user's module variables that the kernel only reads, unless they start as addresses."""
+    module = parse(ptx)
+    spaces = ("const",) if writes_variables(ptx, symbol) else ("const", "global")
+    return [
+        v.name
+        for v in reachable(module, find_entry(module, symbol))[1]
+        if v.space in spaces and not v.name.startswith(_CONSTANTS) and not references(v)
+    ]
+
+
+def may_write(ptx: str, symbol: str, parameter: int) -> bool:
+    """Whether the kernel may write through a parameter that is a pointer."""
+    entry = find_entry(parse(ptx), symbol)
+
+    def passes(use: Use) -> bool:
+        is_fetch = use.is_address and space(use.instruction) == "param"
+        return is_fetch or not (use.is_address or use.instruction.opcode == "setp")
+
+    return not all(map(_only_reads, Flow(entry).follow([entry.parameters[parameter].name], passes)))
 
 
 def _own_variables(functions: list[Function]) -> list[Variable]:
