@@ -14,7 +14,10 @@ _HEADLINE = (
     r"(?P<file>\S.*?)\((?P<line>\d+)\): "
     r"(?P<severity>(?:catastrophic |internal )?error|warning|remark|note)(?P<message>[ :].*)"
 )
-_NOISE = r"Remark: The warnings can be|.*errors? detected in the compilation|Compilation terminated"
+_NOISE = (
+    r"Remark: The warnings can be|.*errors? detected in the compilation|Compilation terminated"
+    r"|\S.*precompiled header"
+)
 _PLACE = r"\bat line (\d+) of (\S[^\n)]*)"
 _MAX_ERRORS = 10
 _MAX_WIDTH = 300

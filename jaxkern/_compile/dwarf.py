@@ -24,9 +24,8 @@ _HEADER_SIZE = 11
 # The information has no namespaces, so a library's number types are known by their first member.
 _NAMESPACES = {
     "__re_": "cuda::std::",
-    "__storage_": "thrust::",
     "real_": "c10::",
-    "__jk_bits": "c10::",
+    "x": "c10::",
     "storage": "cutlass::",
 }
 
@@ -134,6 +133,7 @@ class _Types(NamedTuple):
             # The underlying type is not recorded. Either sign gives an enumerator the same bits.
             values = [child.values[_VALUE] for child in entry.children]
             sign = "u" * (max(values, default=0) >= 2 ** (8 * size - 1))
+            name = "enum" if name.startswith("_Z") else name  # Scoped ones come mangled.
             return CType(name, Kind.ENUM, size, size, dtype=f"{sign}int{8 * size}")
         if entry.tag in (_STRUCT, _CLASS, _UNION):
             return self._record(entry, name, size, by_value)

@@ -24,7 +24,10 @@ def advise(
 ) -> Iterator[str]:
     """A sentence or two for each likely cause."""
     messages = "\n".join(error.message for error in errors)
-    if header := missing_include(errors):
+    header = missing_include(errors)
+    if header == "curand_kernel.h":
+        yield "It is cuRAND's. Run: pip install nvidia-curand"
+    elif header:
         folders = ", ".join([*scan.tree.folders, *toolchain.headers().folders])
         yield (
             f"The header {header} is not in {folders}. Add its folder to include_dirs, or give its "

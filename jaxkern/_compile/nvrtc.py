@@ -50,6 +50,11 @@ def supported_architectures() -> list[int]:
     return list(_api().nvrtcGetSupportedArchs()[1])
 
 
+def set_precompiled_heap(size: int) -> None:
+    """Sets the room for precompiled headers, which makes the existing ones useless."""
+    _api().nvrtcSetPCHHeapSize(size)
+
+
 def run(
     source: str,
     headers: Mapping[str, str],

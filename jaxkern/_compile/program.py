@@ -5,20 +5,46 @@ from __future__ import annotations
 import functools
 import hashlib
 import os
+import re
 from collections.abc import Sequence
+from typing import NamedTuple
 
-from jaxkern._compile import cache, diagnostics, hints, nvrtc, probe, tile, toolchain
+from jaxkern._compile import cache, diagnostics, hints, nvrtc, precompiled, probe, tile, toolchain
 from jaxkern._compile.diagnostics import Diagnostic, Teller
-from jaxkern._compile.source import Source
+from jaxkern._compile.source import Source, configures_headers
 from jaxkern._errors import CompileError
 from jaxkern._source import standins
 from jaxkern._source.files import File
 from jaxkern._source.pruning import Pruner
 
 _MAX_ROUNDS = 50
-# The seed makes the names of anonymous namespaces the same in every process.
-_OPTIONS = ("--device-int128",)
-_SEED = "--frandom-seed=0"
+
+
+class _Aid(NamedTuple):
+    """Help that a source gets once the compiler's log shows its `symptom`."""
+
+    symptom: str
+    options: tuple[str, ...] = ()
+    header: str = ""
+    macros: tuple[str, ...] = ()
+    needs_pytorch: bool = False
+
+
+# This option also emits every constant of every header.
+_UNMARKED_CODE = _Aid("-default-device", options=("--device-as-default-execution-space",))
+_AIDS = (
+    _UNMARKED_CODE,
+    _Aid(
+        r'overloaded function "[\w:]+" matches.*\n.*"\w+\((long )?(float|double)',
+        header="std_math.h",
+    ),
+    _Aid(r'overloaded function "atomicAdd"', header="torch_atomic_add.h", needs_pytorch=True),
+    _Aid(  # PyTorch builds extensions with these, and some rely on it.
+        r"(more than one|already been defined).*(\n .*){0,4}(__half|__nv_bfloat16)",
+        macros=("HALF_OPERATORS", "HALF_CONVERSIONS", "BFLOAT16_CONVERSIONS", "HALF2_OPERATORS"),
+        needs_pytorch=True,
+    ),
+)
 
 
 class Program:
@@ -33,8 +59,8 @@ class Program:
         return self.scan.pruner(self.wanted)
 
     @functools.cached_property
-    def _has_unmarked_code(self) -> bool:
-        return self.pruner.keeps_unmarked_functions()
+    def _aids(self) -> list[_Aid]:
+        return [_UNMARKED_CODE] * self.pruner.keeps_unmarked_functions()
 
     def entry_name(self, label: str, kind: str, *facts: object) -> str:
         """The name in the cache of something that is made from this program."""
@@ -50,45 +76,68 @@ class Program:
         """The result of the last attempt, which failed if nothing more could be dropped."""
         for _ in range(_MAX_ROUNDS):
             result = self._attempt(expressions, outputs, options)
-            if result.ok:
-                break
-            if not self._has_unmarked_code and "-default-device" in result.log:
-                self._has_unmarked_code = True
-            elif not self.pruner.drop_rejected(self._culprits(result.log)):
+            if result.ok or not self._learn(result.log):
                 break
         return result
+
+    def _learn(self, log: str) -> bool:
+        """Changes what the next attempt gets, in answer to a failure. Says whether it could."""
+        aids = [
+            aid
+            for aid in _AIDS
+            if aid not in self._aids
+            and aid.needs_pytorch <= self.scan.uses_pytorch
+            and re.search(aid.symptom, log)
+        ]
+        self._aids += aids
+        return bool(aids) or self.pruner.drop_rejected(self._culprits(log))
 
     def _attempt(
         self, expressions: Sequence[str], outputs: Sequence[str], options: Sequence[str]
     ) -> nvrtc.Result:
         edits = self.pruner.edits()
+        prefix, heavy, rest = self._main(*self.scan.prelude(edits, self.wanted))
+        main = prefix + _includes(heavy) + "#pragma nv_hdrstop\n" * bool(heavy) + rest
         headers = self.scan.texts(edits)
-        early, *others = (f'#include "{file.name}"\n' for file in self.scan.roots)
-        main = (
-            early
-            + self.scan.prelude(edits, self.wanted)
-            + "".join(others)
-            + probe.INCLUDE
-            + self.epilogue
-        )
         headers.update(standins.closure([main, *headers.values()]))
-        folders = [f"-I{folder}" for folder in toolchain.headers().folders]
-        seed = [_SEED] * (toolchain.nvrtc().version >= (12, 9))
-        # This option also emits every constant of every header, so it is given only on demand.
-        options = [*options, *["--device-as-default-execution-space"] * self._has_unmarked_code]
+        options = [*self._options(is_real="CUBIN" in outputs), *options]
         if tile.is_used(self.scan):
             tile_options, tile_headers = tile.support()
             options, headers = [*options, *tile_options], tile_headers | headers
-        arch = self.arch if "CUBIN" in outputs else self.arch.replace("sm_", "compute_")
-        options = [
-            f"--gpu-architecture={arch}",
-            *_OPTIONS,
-            *seed,
+
+        def compile_with(more: list[str]) -> nvrtc.Result:
+            return nvrtc.run(main, headers, [*options, *more], expressions, outputs)
+
+        return (
+            precompiled.run((prefix, *heavy, *options), compile_with) if heavy else compile_with([])
+        )
+
+    def _main(self, supplied: list[str], lines: str) -> tuple[str, list[str], str]:
+        """The main text: the settings, the headers to precompile, and what follows them."""
+        stream = self.scan.stream
+        settings, *files = self.scan.roots
+        prefix = "".join(f"#define __CUDA_NO_{m}__\n" for aid in self._aids for m in aid.macros)
+        is_configured = any(map(configures_headers, stream.defined.difference(self.source.macros)))
+        heavy = [] if is_configured else precompiled.heavy_headers([*stream.foreign, *supplied])
+        helpers = [standins.FOLDER + aid.header for aid in self._aids if aid.header]
+        rest = (
+            _includes(helpers + supplied)
+            + lines
+            + _includes([file.name for file in files], own=True)
+        )
+        return prefix + settings.text, heavy, rest + probe.INCLUDE + self.epilogue
+
+    def _options(self, is_real: bool) -> list[str]:
+        # Without the seed, the names of anonymous namespaces hold the process's id.
+        return [
+            "--gpu-architecture="
+            + (self.arch if is_real else self.arch.replace("sm_", "compute_")),
+            "--device-int128",
+            *["--frandom-seed=0"] * (toolchain.nvrtc().version >= (12, 9)),
+            *(option for aid in self._aids for option in aid.options),
             *self.source.flags.nvrtc,
-            *options,
-            *folders,
+            *(f"-I{folder}" for folder in toolchain.headers().folders),
         ]
-        return nvrtc.run(main, headers, options, expressions, outputs)
 
     def _culprits(self, log: str) -> list[tuple[File, int, str]]:
         """For each error, the outermost of the user's lines that led to it."""
@@ -140,6 +189,13 @@ class Program:
         return CompileError(
             "\n".join([f"Cannot {what} for {self.arch}.", teller.tell_errors(errors), *advice])
         )
+
+
+def _includes(names: Sequence[str], own: bool = False) -> str:
+    return "".join(
+        f'#include "{n}"\n' if own or n.startswith(standins.FOLDER) else f"#include <{n}>\n"
+        for n in names
+    )
 
 
 def errors_in(log: str) -> list[Diagnostic]:

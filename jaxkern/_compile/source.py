@@ -21,7 +21,7 @@ Macros = dict[str, str | None]
 """The text of each macro, or None to undefine it."""
 
 # These configure CUDA's headers. Others, like T or N, would break the stand-ins if they came first.
-_CONFIGURING = r"__|_CCCL|_CG_|NDEBUG$|CCCL_|CUB_|THRUST_|LIBCUDACXX_|CUDA_NO_"
+_CONFIGURING = r"__CUDA|__NV|_?CCCL|_CG_|NDEBUG$|CUB_|THRUST_|_?LIBCUDACXX_|CUDA_NO_"
 
 
 class Source:
@@ -54,7 +54,7 @@ class Source:
         for name, text in self.macros.items():
             bare = name.partition("(")[0]
             definition = "" if text is None else f"#define {name} {text}\n"
-            lines[not re.match(_CONFIGURING, name)].append(f"#undef {bare}\n{definition}\n")
+            lines[not configures_headers(name)].append(f"#undef {bare}\n{definition}\n")
         includes = "".join(f'#include "{header}"\n' for header in self.flags.includes)
         texts = {"settings": "".join(lines[0]), "defines": "".join(lines[1]) + includes}
         texts |= {"before": self.before, "after": self.after}
@@ -78,6 +78,11 @@ class Source:
                 "__CUDA_ARCH_SPECIFIC__": f"{number}0",
             }
         return macros
+
+
+def configures_headers(macro: str) -> bool:
+    """Whether CUDA's headers may read this macro."""
+    return bool(re.match(_CONFIGURING, macro))
 
 
 def depends_on_target(scan: Scan) -> bool:

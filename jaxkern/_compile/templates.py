@@ -148,6 +148,8 @@ def _match(scan: Scan, pattern: _Pattern, hint: Hint, where: str, depth: int) ->
     elif isinstance(hint, Mapping) and depth < _MAX_DEPTH:
         name, arguments = _template_id(pattern)
         head = scan.class_head(name) if arguments else None
+        if head is None and arguments and "PackedTensorAccessor" in name:
+            yield from _match(scan, (*arguments[0], "*"), hint.get("data_"), where, depth)
         if head is None or head.template is None:
             return
         values = dict(zip((slot.name for slot in head.template), arguments, strict=False))

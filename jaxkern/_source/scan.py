@@ -156,8 +156,8 @@ class Scan:
                 changes.append((*request.span("header"), self._target(file, header)))
         return _apply(text, changes)
 
-    def prelude(self, edits: Mapping[File, list[Edit]], extra: str) -> str:
-        """The stand-ins for the names that are left after `edits`, and for those in `extra`."""
+    def prelude(self, edits: Mapping[File, list[Edit]], extra: str) -> tuple[list[str], str]:
+        """The headers and lines that supply the names left after `edits`, and those in `extra`."""
         used = _names(split(extra))
         for file in self.stream.bases:
             tokens = tokenize(_apply(file.text, edits[file])) if file in edits else file.tokens
@@ -165,7 +165,7 @@ class Scan:
         used |= standard.plain_names(self.stream.texts)  # Macros may have pasted these together.
         if "using namespace std" in used:
             used |= {"std::" + name for name in standard.unqualified(used - self._declared)}
-        return standins.prelude(used, self._declared, self.stream.foreign)
+        return standins.supply(used, self._declared, self.stream.foreign)
 
     @functools.cached_property
     def _declared(self) -> set[str]:

@@ -52,6 +52,9 @@ _MACROS: dict[str, object] = {
     "EXIT_SUCCESS": 0,
     "EXIT_FAILURE": 1,
     "FLT_RADIX": 2,
+    "__asm__": "asm",
+    "__asm": "asm",
+    "__volatile__": "volatile",
     "CUDA_VERSION": "(__CUDACC_VER_MAJOR__ * 1000 + __CUDACC_VER_MINOR__ * 10)",
 }
 _FUNCTION_MACROS = {"offsetof": "(type, member) ((size_t)__INTADDR__(&((type*)0)->member))"}
@@ -94,20 +97,26 @@ _MATH = words("""
     logb lrint lround modf nan nearbyint nextafter pow remainder remquo rint round scalbn sin sinh
     sqrt tan tanh tgamma trunc
 """)
-_BUILT_IN = {*_MATH, *(name + "f" for name in _MATH)} | words(
-    "labs llabs size_t ptrdiff_t memcpy memset printf malloc free"
-)
+_BUILT_IN = {*_MATH, *(name + "f" for name in _MATH)} | words("""
+    abs labs llabs isnan isinf isfinite signbit size_t ptrdiff_t memcpy memset printf malloc free
+""")
+_TRAITS = words("is_same is_floating_point is_integral is_arithmetic is_signed is_unsigned")
+_TRANSFORMS = words("enable_if conditional remove_const remove_volatile remove_cv")
 _OWN = {
-    "std_math.h": "|".join([*_MATH, "abs|isnan|isinf|isfinite|signbit"]),
-    "std_limits.h": "numeric_limits",
-    "std_algorithm.h": "min|max|clamp|swap|fill|fill_n|copy|copy_n|reverse|(min|max)_element"
-    "|(lower|upper)_bound|accumulate|iota|gcd|lcm",
+    "std_limits.h": words("numeric_limits"),
+    "std_algorithm.h": words("""
+        min max clamp swap fill fill_n copy copy_n reverse min_element max_element lower_bound
+        upper_bound accumulate iota
+    """),
+    "std_type_traits.h": words(
+        "integral_constant bool_constant true_type false_type void_t declval"
+    )
+    | {name + suffix for name in _TRAITS for suffix in ("", "_v")}
+    | {name + suffix for name in _TRANSFORMS for suffix in ("", "_t")},
 }
 _FROM_CUDA = {
-    "type_traits": r"(is|has|add|remove|make|enable|common|aligned|underlying)_\w+(?<!_pair)"
-    r"(?<!_tuple)(?<!_sequence)(?<!_optional)(?<!_single_bit)|(conditional|decay|void|invoke_result"
-    r"|type_identity|conjunction|disjunction|negation|alignment_of|extent|rank)(_[tv])?"
-    r"|(true|false)_type|(integral|bool)_constant|declval",
+    "type_traits": r"(is|add|remove|common|aligned|underlying)_\w+|(make_(un)?signed|decay"
+    r"|invoke_result|type_identity|conjunction|disjunction|negation|alignment_of|extent)(_[tv])?",
     "utility": r"(make_)?(pair|(index|integer)_sequence)|index_sequence_for|exchange|as_const",
     "array": r"array|get|begin|end|size",
     "tuple": r"(make_|forward_as_)?tuple(_\w+)?|tie|apply|ignore",
@@ -118,16 +127,18 @@ _FROM_CUDA = {
     "optional": r"(make_)?optional|nullopt",
     "concepts": r"(signed_|unsigned_)?integral|floating_point|same_as|convertible_to",
     "span": r"span",
+    "numeric": r"gcd|lcm|midpoint",
+    "numbers": r"numbers",
     "cstddef": r"byte|max_align_t",
     "cmath": r"lerp|isnormal|fpclassify",
 }
-_UNQUALIFIED = r"""numeric_limits|complex|array|pair|make_pair|tuple|make_tuple|swap|clamp
-    |is_(same|integral|floating_point|arithmetic|signed|unsigned)(_v)?|(enable_if|conditional)(_t)?"""
+_OF_COMPLEX = words("real imag conj norm arg")
 
 
-def unqualified(used: Collection[str]) -> list[str]:
+def unqualified(used: Collection[str]) -> frozenset[str]:
     """Those of `used` that likely mean the library's, after `using namespace std`."""
-    return list(filter(re.compile(_UNQUALIFIED, re.VERBOSE).fullmatch, used))
+    likely = words("numeric_limits complex array pair make_pair tuple make_tuple swap clamp")
+    return (likely | _OWN["std_type_traits.h"]).intersection(used)
 
 
 def plain_names(used: Collection[str]) -> set[str]:
@@ -135,25 +146,24 @@ def plain_names(used: Collection[str]) -> set[str]:
     return {*_TYPES, *_MACROS, *_FUNCTION_MACROS}.intersection(used)
 
 
-def supply(used: Collection[str], declared: Collection[str]) -> tuple[list[str], str]:
+def supply(used: set[str], declared: set[str]) -> tuple[list[str], str]:
     """The headers and the lines that define those of `used` that belong to the libraries."""
-    wanted = {word[5:] for word in used if word.startswith("std::")}
-    plain = sorted(plain_names(used).difference(declared))
-    lines = [_definition(name) for name in plain]
-    headers = []
-    for name in sorted(name for name in wanted if f"std::{name}" not in declared):
-        if name in _BUILT_IN or name in _TYPES:
-            lines.append(
-                f"namespace std {{ using ::{name}; }}"
-                if name in plain or name in _BUILT_IN
-                else f"namespace std {{ {_definition(name)} }}"
-            )
-        headers += [f'"jaxkern/{h}"' for h, names in _OWN.items() if re.fullmatch(names, name)]
-        for header in (h for h, names in _FROM_CUDA.items() if re.fullmatch(names, name)):
-            headers.append(f"<cuda/std/{header}>")
-            lines.append(f"namespace std {{ using ::cuda::std::{name}; }}")
-    if "complex" in wanted:
-        headers.append('"jaxkern/std_complex.h"')
+    wanted = {name[5:] for name in used - declared if name.startswith("std::")}
+    if "c10::complex" in used and "complex" not in wanted:
+        wanted -= _OF_COMPLEX
+    plain = plain_names(used) - declared
+    headers = [f"jaxkern/{header}" for header, names in _OWN.items() if names & wanted]
+    lines = [_definition(name) for name in sorted(plain)]
+    for name in sorted(wanted.difference(*_OWN.values())):
+        if name in _BUILT_IN or name in plain:
+            lines.append(f"namespace std {{ using ::{name}; }}")
+        elif name in _TYPES:
+            lines.append(f"namespace std {{ {_definition(name)} }}")
+        elif header := next((h for h, p in _FROM_CUDA.items() if re.fullmatch(p, name)), None):
+            headers.append(f"cuda/std/{header}")
+            alias = "namespace numbers =" if name == "numbers" else "using"
+            lines.append(f"namespace std {{ {alias} ::cuda::std::{name}; }}")
+    headers += ["jaxkern/std_complex.h"] * ("complex" in wanted)
     return headers, "".join(line + "\n" for line in lines)
 
 

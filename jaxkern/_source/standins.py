@@ -5,7 +5,7 @@ A stand-in is given only to a source that uses its name and does not declare it 
 
 from __future__ import annotations
 
-import functools
+import itertools
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator
@@ -15,58 +15,86 @@ from jaxkern._source import standard
 FOLDER = "jaxkern/"
 """The compiler knows jaxkern's own headers by names that start with this."""
 
+_DIRECTORY = os.path.join(os.path.dirname(__file__), "include")
 _PYTORCH = ("torch/", "ATen/", "c10/", "THC/", "TH/", "caffe2/")
-_HOST_HEADERS = re.compile(
-    r"""(pybind11|nanobind|numpy|sys|bits|nvtx3|xla|boost|gtest|opencv2|tensorflow|GL|arpa
-    |netinet)/.*|(cublas|cudnn|cufft|cusparse|cusolver|nccl|nvml|nvrtc|nvToolsExt|cuda_profiler_api
-    |cudaProfiler|cudaTypedefs|cuda_gl_interop)\w*\.h
+_HOST_HEADERS = r"""(?x)
+    (pybind11|nanobind|numpy|sys|bits|nvtx3|xla|boost|gtest|opencv2|tensorflow|GL|arpa|netinet)/.*
+    |(cublas|cudnn|cufft|cusparse|cusolver|nccl|nvml|nvrtc|nvToolsExt|cuda_profiler_api
+    |cuda_occupancy|cudaProfiler|cudaTypedefs|cuda_gl_interop)\w*\.h
     |(Python|curand|omp|mpi|pthread|unistd|dirent|dlfcn|fcntl|getopt|glob|windows|io|malloc|memory
-    |c?errno|c?time|c?signal|c?ctype|c?locale|strings|x86intrin|[eix]mmintrin)\.h
-    |thrust/(host_vector|device_\w+|execution_policy|sort|scan|reduce|copy|fill|transform
-    |sequence|unique)\.h|cub/(device/\w+|util_allocator)\.cuh
+    |errno|time|signal|ctype|locale|strings|x86intrin|[eix]mmintrin)\.h
+    |thrust/(?!(tuple|pair|functional|complex|version)\.h).*|cub/(device/\w+|util_allocator)\.cuh
     |any|atomic|bitset|cctype|cerrno|charconv|chrono|clocale|condition_variable|csignal|ctime|deque
     |exception|filesystem|format|forward_list|fstream|future|iomanip|ios|iosfwd|iostream|istream
     |list|locale|map|memory|mutex|ostream|queue|random|regex|set|shared_mutex|sstream|stack
     |stdexcept|streambuf|string|string_view|system_error|thread|typeindex|typeinfo|unordered_map
-    |unordered_set|valarray|variant|vector""",
-    re.VERBOSE,
-)
-_HOST_API = re.compile(
-    r"""Tensor(Options)?|TORCH_\w+|AT_(DISPATCH|ERROR|ASSERT)\w*|PYBIND11_MODULE|cout|cerr|fprintf
-    |cudaStream_t|cuda(Malloc|Free|Memcpy|Memset|GetLastError|DeviceSynchronize)\w*""",
-    re.VERBOSE,
-)
-_REPLACED = {
-    "cub/cub.cuh": "cub.h",
-    "thrust/complex.h": "thrust_complex.h",
-    "cuda.h": "cuda.h",
-}
+    |unordered_set|valarray|variant|vector"""
+_HOST_API = r"""(?x)
+    Tensor(Options)?|TORCH_\w+|AT_(DISPATCH|ERROR|ASSERT)\w*|PYBIND11_MODULE|cout|cerr|fprintf
+    |cudaStream_t|cuda(Malloc|Free|Memcpy|Memset|GetLastError|DeviceSynchronize)\w*"""
+_REPLACED = {"cub/cub.cuh": "cub.h", "thrust/complex.h": "thrust_complex.h", "cuda.h": "cuda.h"}
 _BUILT_IN = ("device_launch_parameters.h", "device_functions.h", "cuda_runtime_api.h")
 
-_BY_WORD = (  # Names that say which header they need.
-    (r"__half2?|__float2half\w*|__half2float|nv_half2?", "<cuda_fp16.h>"),
-    (r"(__)?nv_bfloat162?|__float2bfloat16\w*|__bfloat162float", "<cuda_bf16.h>"),
-    (r"__nv_fp8\w+", "<cuda_fp8.h>"),
-    (r"__nv_fp4\w+", "<cuda_fp4.h>"),
-    (r"(make_)?cu(Float|Double)?Complex", "<cuComplex.h>"),
-    (r"cufft((Double)?(Complex|Real)|(JIT)?Callback(Load|Store)[CZRD])", f'"{FOLDER}cufft.h"'),
-    (r"CUtensorMap", f'"{FOLDER}cuda.h"'),
-    (r"cuda::std::complex", "<cuda/std/complex>"),
-    (r"thrust::complex", f'"{FOLDER}thrust_complex.h"'),
-    (r"(at|c10|torch)::(Half|BFloat16)", f'"{FOLDER}torch_half.h"'),
-    (r"c10::complex", f'"{FOLDER}torch_complex.h"'),
-    (r"gpuAtomic\w+", f'"{FOLDER}torch_atomics.h"'),
+
+def _each(header: str, names: str) -> dict[str, str]:
+    return dict.fromkeys(names.split(), header)
+
+
+_BY_NAME = {
+    **_each("cuda_fp16.h", "__half __half2 __float2half __half2float nv_half"),
+    **_each("cuda_bf16.h", "__nv_bfloat16 __nv_bfloat162 nv_bfloat16 nv_bfloat162"),
+    **_each("cuda_bf16.h", "__float2bfloat16 __bfloat162float"),
+    **_each("cuda_fp8.h", "__nv_fp8_e4m3 __nv_fp8_e5m2 __nv_fp8_e8m0"),
+    **_each("cuComplex.h", "cuComplex cuFloatComplex cuDoubleComplex"),
+    **_each("cuComplex.h", "make_cuComplex make_cuFloatComplex make_cuDoubleComplex"),
+    **_each("cuda/std/complex", "cuda::std::complex"),
+    **_each(FOLDER + "cufft.h", "cufftReal cufftDoubleReal cufftComplex cufftDoubleComplex"),
+    **{
+        f"cufft{jit}Callback{kind}{letter}": FOLDER + "cufft.h"
+        for jit, kind, letter in itertools.product(("", "JIT"), ("Load", "Store"), "CZRD")
+    },
+    **_each(FOLDER + "std_algorithm.h", "thrust::swap"),
+    **_each(FOLDER + "cuda.h", "CUtensorMap"),
+    **_each(FOLDER + "thrust_complex.h", "thrust::complex"),
+    **_each(FOLDER + "cub_legacy.h", "cub::Sum cub::Max cub::Min cub::Difference cub::Equality"),
+    **_each(FOLDER + "cub_legacy.h", "cub::LaneId cub::CTA_SYNC cub::WARP_SYNC"),
+    **_each(FOLDER + "torch_half.h", "at::Half at::BFloat16 c10::Half c10::BFloat16"),
+    **_each(FOLDER + "torch_complex.h", "c10::complex"),
+    **_each(FOLDER + "torch_atomics.h", "gpuAtomicAdd gpuAtomicAddNoReturn gpuAtomicMul"),
+    **_each(FOLDER + "torch_atomics.h", "gpuAtomicMax gpuAtomicMin"),
+}
+_WITH_CUBLAS = _each("cuda_fp16.h", "half half2")
+_WITH_PYTORCH = {
+    **_WITH_CUBLAS,
+    **_each(FOLDER + "torch_half.h", "Half BFloat16"),
+    **_each(FOLDER + "torch_atomics.h", "fastAtomicAdd"),
+    **_each(FOLDER + "torch.h", "acc_type opmath_type AccumulateType ceil_div round_up"),
+    **_each(FOLDER + "torch.h", "scalar_value_type ATenCeilDiv WARP_BALLOT WARP_SHFL WARP_SHFL_UP"),
+    **_each(FOLDER + "torch.h", "WARP_SHFL_DOWN WARP_SHFL_XOR"),
+    **_each(FOLDER + "torch.h", "TensorAccessor GenericPackedTensorAccessor PackedTensorAccessor"),
+    **_each(FOLDER + "torch.h", "PackedTensorAccessor32 PackedTensorAccessor64"),
+}
+_LOOP = (
+    "for (long long __i = 1ll * blockIdx.x * blockDim.x + threadIdx.x; __i < (n); "
+    "__i += 1ll * blockDim.x * gridDim.x) if (type i = __i; true)"
 )
-_BY_WORD_WITH_PYTORCH = (  # PyTorch's headers bring these along.
-    (r"half2?", "<cuda_fp16.h>"),
-    (r"Half|BFloat16", f'"{FOLDER}torch_half.h"'),
-    (r"atomicAdd|fastAtomicAdd", f'"{FOLDER}torch_atomics.h"'),
-    (
-        r"""C10_\w+|CUDA_KERNEL_\w+|WARP_(SHFL\w*|BALLOT)|\w*TensorAccessor\d*|acc_type|opmath_type
-        |ceil_div|round_up|THCCeilDiv""",
-        f'"{FOLDER}torch.h"',
-    ),
-)
+_PYTORCH_MACROS = {
+    "C10_HOST_DEVICE": " __host__ __device__",
+    "C10_DEVICE": " __device__",
+    "C10_HOST": " __host__",
+    "C10_ALWAYS_INLINE": " __forceinline__",
+    "C10_RESTRICT": " __restrict__",
+    "C10_UNUSED": " [[maybe_unused]]",
+    "C10_LIKELY": "(x) (x)",
+    "C10_UNLIKELY": "(x) (x)",
+    "C10_WARP_SIZE": " 32",
+    "C10_LAUNCH_BOUNDS_1": "(threads) __launch_bounds__(threads)",
+    "C10_LAUNCH_BOUNDS_2": "(threads, blocks) __launch_bounds__(threads, blocks)",
+    "CUDA_KERNEL_ASSERT": "(...) assert((__VA_ARGS__))",
+    "CUDA_KERNEL_LOOP": "(i, n) " + _LOOP.replace("type", "int"),
+    "CUDA_KERNEL_LOOP_TYPE": "(i, n, type) " + _LOOP,
+    "THCCeilDiv": "(a, b) (((a) + (b) - 1) / (b))",
+}
 
 
 def is_pytorch(header: str) -> bool:
@@ -74,51 +102,43 @@ def is_pytorch(header: str) -> bool:
 
 
 def is_host_only(header: str) -> bool:
-    return is_pytorch(header) or bool(_HOST_HEADERS.fullmatch(header))
+    return is_pytorch(header) or bool(re.fullmatch(_HOST_HEADERS, header))
 
 
 def names_host_api(tokens: Iterable[str]) -> bool:
     """Whether the tokens use something that exists on the host alone."""
-    return any(map(_HOST_API.fullmatch, set(tokens)))
+    return any(map(re.compile(_HOST_API).fullmatch, set(tokens)))
 
 
 def substitute(header: str) -> str | None:
     """The header to include in place of this one, "" for nothing, or None to leave it be."""
     if header in _REPLACED:
         return FOLDER + _REPLACED[header]
-    return "" if header in standard.HEADERS or header in _BUILT_IN or is_host_only(header) else None
+    is_empty = header in standard.HEADERS or header in _BUILT_IN or is_host_only(header)
+    return "" if is_empty else None
 
 
-def prelude(words: Collection[str], declared: Collection[str], included: Collection[str]) -> str:
-    """The text that supplies `words`, which are plain or qualified names, ahead of the source."""
-    rules = _BY_WORD + _BY_WORD_WITH_PYTORCH * any(map(is_pytorch, included))
-    if any(header.startswith("cublas") for header in included):
-        rules += _BY_WORD_WITH_PYTORCH[:1]
-    text = "\n".join(word for word in words if word not in declared)
-    headers = [
-        header
-        for pattern, header in rules
-        if header[1:-1] not in included and re.search(f"^(?:{pattern})$", text, re.M | re.X)
-    ]
-    library, lines = standard.supply(words, declared)
-    return "".join(f"#include {h}\n" for h in dict.fromkeys(headers + library)) + lines
+def supply(used: set[str], declared: set[str], included: Collection[str]) -> tuple[list[str], str]:
+    """The headers and the lines that define the `used` names, which are plain or qualified."""
+    has_pytorch = any(map(is_pytorch, included))
+    has_cublas = any(header.startswith("cublas") for header in included)
+    table = _BY_NAME | (_WITH_PYTORCH if has_pytorch else _WITH_CUBLAS if has_cublas else {})
+    wanted = used - declared
+    headers = [h for name, h in table.items() if name in wanted and h not in included]
+    library, lines = standard.supply(used, declared)
+    lines += "namespace thrust { using std::swap; }\n" * ("thrust::swap" in wanted)
+    for name, body in _PYTORCH_MACROS.items():
+        lines += f"#define {name}{body}\n" * (has_pytorch and name in wanted)
+    return list(dict.fromkeys(headers + library)), lines
 
 
 def closure(texts: Iterable[str]) -> Iterator[tuple[str, str]]:
     """The names and texts of the stand-ins that `texts` include, at any depth."""
-    queue, seen = list(texts), set()
+    queue, unread = list(texts), set(os.listdir(_DIRECTORY))
     for text in queue:
         for name in re.findall(f'["<]{FOLDER}(\\w+\\.h)[">]', text):
-            if name not in seen and name in _available():
-                seen.add(name)
+            if name in unread:
+                unread.remove(name)
                 with open(os.path.join(_DIRECTORY, name), encoding="utf-8") as stream:
                     queue.append(stream.read())
                 yield FOLDER + name, queue[-1]
-
-
-_DIRECTORY = os.path.join(os.path.dirname(__file__), "include")
-
-
-@functools.cache
-def _available() -> list[str]:
-    return os.listdir(_DIRECTORY)

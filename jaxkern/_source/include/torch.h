@@ -1,0 +1,116 @@
+// Stands in for the traits, accessors and warp functions that kernels take from PyTorch's headers.
+#pragma once
+
+namespace c10 {
+struct Half;
+struct BFloat16;
+template <class _Tp> struct complex;
+
+template <class _Tp> struct scalar_value_type {
+  using type = _Tp;
+};
+template <class _Tp> struct scalar_value_type<complex<_Tp>> : scalar_value_type<_Tp> {};
+}  // namespace c10
+
+namespace at {
+
+using c10::scalar_value_type;
+
+template <class _Tp> struct OpMathType {
+  using type = _Tp;
+};
+template <> struct OpMathType<c10::Half> : OpMathType<float> {};
+template <> struct OpMathType<c10::BFloat16> : OpMathType<float> {};
+template <class _Tp> using opmath_type = typename OpMathType<_Tp>::type;
+
+// Sums of integers are 64 bits wide.
+template <class _Tp, bool _OnCuda> struct AccumulateType : OpMathType<_Tp> {};
+template <> struct AccumulateType<float, false> : OpMathType<double> {};
+#define __JK_WIDEN(_Tp) \
+  template <bool _OnCuda> struct AccumulateType<_Tp, _OnCuda> : OpMathType<long long> {};
+__JK_WIDEN(char) __JK_WIDEN(signed char) __JK_WIDEN(unsigned char) __JK_WIDEN(short) __JK_WIDEN(int)
+#undef __JK_WIDEN
+template <class _Tp, bool _OnCuda> using acc_type = typename AccumulateType<_Tp, _OnCuda>::type;
+
+template <class _Tp> __host__ __device__ constexpr _Tp ceil_div(_Tp __a, _Tp __b) {
+  return (__a + __b - 1) / __b;
+}
+template <class _Tp> __host__ __device__ constexpr _Tp round_up(_Tp __a, _Tp __b) {
+  return ceil_div(__a, __b) * __b;
+}
+
+namespace cuda {
+template <class _Tp> __host__ __device__ constexpr _Tp ATenCeilDiv(_Tp __a, _Tp __b) {
+  return ceil_div(__a, __b);
+}
+}  // namespace cuda
+
+template <class _Tp> struct DefaultPtrTraits {
+  using PtrType = _Tp*;
+};
+template <class _Tp> struct RestrictPtrTraits {
+  using PtrType = _Tp* __restrict__;
+};
+
+template <class _Tp, size_t _Rank, template <class> class _Traits = DefaultPtrTraits,
+          class _Index = long long>
+struct TensorAccessor {
+  typename _Traits<_Tp>::PtrType data_;
+  const _Index *sizes_, *strides_;
+
+  __device__ _Index size(_Index __axis) const { return sizes_[__axis]; }
+  __device__ _Index stride(_Index __axis) const { return strides_[__axis]; }
+  __device__ _Tp* data() const { return data_; }
+  __device__ decltype(auto) operator[](_Index __i) const {
+    _Tp* __p = data_ + __i * strides_[0];
+    if constexpr (_Rank == 1) return *__p;
+    else return TensorAccessor<_Tp, _Rank - 1, _Traits, _Index>{__p, sizes_ + 1, strides_ + 1};
+  }
+};
+
+template <class _Tp, size_t _Rank, template <class> class _Traits = DefaultPtrTraits,
+          class _Index = long long>
+struct GenericPackedTensorAccessor {
+  typename _Traits<_Tp>::PtrType data_;
+  _Index sizes_[_Rank], strides_[_Rank];
+
+  __device__ _Index size(_Index __axis) const { return sizes_[__axis]; }
+  __device__ _Index stride(_Index __axis) const { return strides_[__axis]; }
+  __device__ _Tp* data() const { return data_; }
+  __device__ decltype(auto) operator[](_Index __i) const {
+    return TensorAccessor<_Tp, _Rank, _Traits, _Index>{data_, sizes_, strides_}[__i];
+  }
+};
+
+template <class _Tp, size_t _Rank, template <class> class _Traits = DefaultPtrTraits,
+          class _Index = long long>
+using PackedTensorAccessor = GenericPackedTensorAccessor<_Tp, _Rank, _Traits, _Index>;
+template <class _Tp, size_t _Rank, template <class> class _Traits = DefaultPtrTraits>
+using PackedTensorAccessor32 = GenericPackedTensorAccessor<_Tp, _Rank, _Traits, int>;
+template <class _Tp, size_t _Rank, template <class> class _Traits = DefaultPtrTraits>
+using PackedTensorAccessor64 = GenericPackedTensorAccessor<_Tp, _Rank, _Traits, long long>;
+
+}  // namespace at
+
+// Shuffles a value of any type, word by word.
+#define __JK_SHUFFLE(__name, __shuffle)                                                    \
+  template <class _Tp>                                                                     \
+  __device__ _Tp __name(_Tp __value, int __lane, int __width = 32, unsigned __mask = ~0u) { \
+    unsigned __words[(sizeof(_Tp) + 3) / 4] = {};                                          \
+    memcpy(__words, &__value, sizeof(_Tp));                                                \
+    for (unsigned& __word : __words) __word = __shuffle(__mask, __word, __lane, __width);  \
+    memcpy(&__value, __words, sizeof(_Tp));                                                \
+    return __value;                                                                        \
+  }
+__JK_SHUFFLE(WARP_SHFL, __shfl_sync)
+__JK_SHUFFLE(WARP_SHFL_UP, __shfl_up_sync)
+__JK_SHUFFLE(WARP_SHFL_DOWN, __shfl_down_sync)
+__JK_SHUFFLE(WARP_SHFL_XOR, __shfl_xor_sync)
+#undef __JK_SHUFFLE
+__device__ inline unsigned WARP_BALLOT(int __vote, unsigned __mask = ~0u) {
+  return __ballot_sync(__mask, __vote);
+}
+
+namespace torch {
+using namespace at;
+}
