@@ -15,8 +15,10 @@ from jaxkern._types import CType, Kind, Parameter, Variable
 if TYPE_CHECKING:
     from jaxkern._compile.unit import SourceUnit
     from jaxkern._source.declarations import Declaration
+    from jaxkern._source.scan import Scan
 
 _FIX = "Declare it as its source does."
+_AS_ORDINARY = "#define __tile_global__ __global__\n#line 1\n"
 
 
 def unit(text: object) -> SourceUnit:
@@ -30,17 +32,28 @@ def unit(text: object) -> SourceUnit:
         )
     source = from_text(text)
     scan = source.source.scan("sm_90a")
+    tiled = [found for found in scan.outline.declarations if "__tile_global__" in found.words]
+    if tiled and not text.startswith(_AS_ORDINARY):  # Types need no Tile compiler.
+        return unit(_AS_ORDINARY + _without_bodies(scan, tiled))
     prototypes = [
         found
         for name in scan.functions
         for found in scan.overloads(name)
         if found.is_kernel and found.body is None
     ]
-    if any(
-        "__tile_global__" in found.words for found in prototypes
-    ):  # Types need no Tile compiler.
-        return unit(f"#define __tile_global__ __global__\n#line 1\n{text}")
     return source.surround(after="\n".join(_definition(scan.stream.texts, p) for p in prototypes))
+
+
+def _without_bodies(scan: Scan, functions: Sequence[Declaration]) -> str:
+    """The text with prototypes in place of the definitions that are written out in it."""
+    text = scan.tree.main.text
+    for function in reversed([function for function in functions if function.body is not None]):
+        assert function.body is not None
+        file, start = scan.stream.locate(scan.stream.starts[function.body.start - 1])
+        _, end = scan.stream.locate(scan.stream.ends[function.stop - 1] - 1)
+        if file is scan.tree.main and text[start] + text[end] == "{}":
+            text = text[:start] + ";" + "\n" * text.count("\n", start, end) + text[end + 1 :]
+    return text
 
 
 def _definition(tokens: Sequence[str], prototype: Declaration) -> str:

@@ -12,7 +12,8 @@ import jax
 import numpy as np
 
 from jaxkern import _options
-from jaxkern._tune.space import require_concrete
+from jaxkern._errors import ArgumentError
+from jaxkern._tune.space import OUTSIDE
 
 # JAX keeps these for each thread, and they change what a function traces to.
 _SETTINGS = (
@@ -63,7 +64,8 @@ class Call:
 
         with self._settings():
             traced = jax.jit(tuned).trace(*self.arrays)
-            require_concrete(f"the closure of {self.name}", traced.jaxpr.consts)
+            if len(traced.jaxpr.in_avals) > len(self.arrays):
+                raise ArgumentError(f"{self.name} closes over a tracer.\n  {OUTSIDE}")
             return traced.lower()
 
     def compile(self, lowered: jax.stages.Lowered) -> Callable[[], Any]:

@@ -12,6 +12,11 @@ import numpy as np
 from jaxkern._errors import ArgumentError
 from jaxkern._launch.arrays import describe
 
+OUTSIDE = (
+    "Tune once outside jit, vmap and grad, on arrays of the same shapes and dtypes, and pass "
+    "**tuning.best inside."
+)
+
 
 def configurations(
     choices: Mapping[str, Any], where: Callable[..., Any] | None
@@ -50,8 +55,7 @@ def require_concrete(what: str, tree: Any) -> None:
         if isinstance(leaf, jax.core.Tracer):
             raise ArgumentError(
                 f"jk.tune runs the function, so it needs concrete arrays, but {what} holds the "
-                f"tracer {describe(leaf)}.\n  Call it once outside jit, vmap and grad, on arrays "
-                "of the same shapes and dtypes, and pass **tuning.best inside."
+                f"tracer {describe(leaf)}.\n  {OUTSIDE}"
             )
         if isinstance(leaf, jax.ShapeDtypeStruct):
             raise ArgumentError(
