@@ -1,6 +1,7 @@
 """What a launch needs to know about a kernel, read from its PTX."""
 
 import math
+import re
 from collections.abc import Hashable, Iterable
 from typing import NamedTuple
 
@@ -93,6 +94,8 @@ def layout_size(variables: Iterable[Variable]) -> int:
 
 def writes_variables(ptx: str, symbol: str) -> bool:
     """Whether the kernel may write a `__device__` variable."""
+    if not re.search(r"\B\.global\b", ptx):  # None is declared, so no body needs parsing.
+        return False
     module = parse(ptx)
     functions, variables = reachable(module, find_entry(module, symbol))
     variables += _own_variables(functions)
