@@ -6,7 +6,8 @@ BIN := $(VENV)/bin
 comma := ,
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -m1 -oE '^[0-9]+')
 GPU_EXTRA := $(if $(DRIVER),$(comma)$(shell [ $(DRIVER) -ge 580 ] && echo cuda13 || echo cuda12))
-EXTRAS ?= test$(GPU_EXTRA)
+TILE_EXTRA := $(if $(findstring cuda12,$(GPU_EXTRA)),,$(comma)tile)
+EXTRAS ?= test$(TILE_EXTRA)$(GPU_EXTRA)
 WORKERS ?= $(shell n=$$(nproc); echo $$((n < 8 ? n : 8)))
 NATIVE := pyproject.toml CMakeLists.txt $(shell find csrc -type f)
 

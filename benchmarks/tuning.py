@@ -88,7 +88,7 @@ def run() -> Iterator[Row]:
         cold, tuning = timed(jk.tune, matmul, a, b, **CHOICES)
         again, _ = timed(jk.tune, matmul, a, b, **CHOICES)
         serial, calls = timed(one_by_one, configs, a, b)
-    careful = race(*calls, rounds=7, seconds=0.008)
+    careful = race(*calls, rounds=7, seconds=0.005)
     pick = configs.index(tuning.best)
     np.testing.assert_allclose(calls[pick](), jnp.dot(a, b, precision="highest"), atol=1e-2)
     yield Row("Tuning 48 matmuls, cold", cold, "one after another", serial, target=3)
