@@ -42,7 +42,7 @@ def handwritten(name: str, kernel: str, inputs: list[str], launch: str) -> None:
           {launch};
           return Error::Success();
         }}
-        XLA_FFI_DEFINE_HANDLER_SYMBOL(Handler, Run,
+        XLA_FFI_DEFINE_HANDLER_SYMBOL(Entry, Run,
             Ffi::Bind().Ctx<PlatformStream<cudaStream_t>>(){".Arg<Buffer<F32>>()" * len(inputs)}
                 .Ret<Buffer<F32>>(),
             {{Traits::kCmdBufferCompatible}});
@@ -54,7 +54,7 @@ def handwritten(name: str, kernel: str, inputs: list[str], launch: str) -> None:
         flags = [f"-arch={arch}", "-std=c++17", "-O3", "-w", "--shared", "-Xcompiler=-fPIC"]
         files = [f"-I{jax.ffi.include_dir()}", f"-o={library}", library.with_suffix(".cu")]
         subprocess.run(["nvcc", *flags, *files], check=True)
-        handler = jax.ffi.pycapsule(ctypes.CDLL(str(library)).Handler)
+        handler = jax.ffi.pycapsule(ctypes.CDLL(str(library)).Entry)
     jax.ffi.register_ffi_target(name, handler, platform="CUDA")
 
 

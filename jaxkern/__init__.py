@@ -1,28 +1,35 @@
 """Run your own CUDA inside JAX, under jit, vmap and grad."""
 
-from jaxkern import fft as fft
-from jaxkern._cupy.convert import from_cupy as from_cupy
-from jaxkern._elementwise import elementwise as elementwise
-from jaxkern._errors import ArgumentError as ArgumentError
-from jaxkern._errors import CompileError as CompileError
-from jaxkern._errors import Error as Error
-from jaxkern._errors import LaunchError as LaunchError
-from jaxkern._errors import ToolchainError as ToolchainError
-from jaxkern._kernel import DeviceFunction as DeviceFunction
-from jaxkern._kernel import Kernel as Kernel
-from jaxkern._kernel import ctype as ctype
-from jaxkern._launch.arguments import const as const
-from jaxkern._launch.arguments import inout as inout
-from jaxkern._launch.arguments import out as out
-from jaxkern._launch.arguments import scratch as scratch
-from jaxkern._launch.arguments import tensor_map as tensor_map
-from jaxkern._launch.device import device as device
-from jaxkern._launch.registry import export_checks as export_checks
-from jaxkern._launch.registry import register as register
-from jaxkern._module import Module as Module
-from jaxkern._module import load as load
-from jaxkern._op.op import Op as Op
-from jaxkern._op.op import op as op
-from jaxkern._options import options as options
-from jaxkern._tune.results import Tuning as Tuning
-from jaxkern._tune.tune import tune as tune
+# Each name is imported when it is first used, so a program pays only for the parts that it needs.
+# __init__.pyi lists the same names for type checkers.
+import importlib as _importlib
+
+_EXPORTS = {
+    "_cupy.convert": ["from_cupy"],
+    "_elementwise": ["elementwise"],
+    "_errors": ["ArgumentError", "CompileError", "Error", "LaunchError", "ToolchainError"],
+    "_kernel": ["DeviceFunction", "Kernel", "ctype"],
+    "_launch.arguments": ["const", "inout", "out", "scratch", "tensor_map"],
+    "_launch.device": ["device"],
+    "_launch.options": ["options"],
+    "_launch.registry": ["export_checks", "register"],
+    "_module": ["Module", "load"],
+    "_op.op": ["Op", "op"],
+    "_tune.results": ["Tuning"],
+    "_tune.tune": ["tune"],
+}
+_HOMES = {name: module for module, names in _EXPORTS.items() for name in names}
+__all__ = sorted([*_HOMES, "fft"])
+
+
+def __getattr__(name: str) -> object:
+    if name == "fft":
+        return _importlib.import_module("jaxkern.fft")
+    if name not in _HOMES:
+        raise AttributeError(f"module 'jaxkern' has no attribute {name!r}")
+    value = globals()[name] = getattr(_importlib.import_module(f"jaxkern.{_HOMES[name]}"), name)
+    return value
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *__all__})

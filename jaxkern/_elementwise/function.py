@@ -13,7 +13,6 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from jaxkern import _options
 from jaxkern._compile.base import DType
 from jaxkern._compile.unit import SourceFunction
 from jaxkern._elementwise import instance as instances
@@ -22,7 +21,7 @@ from jaxkern._elementwise.hazards import hazard
 from jaxkern._elementwise.instance import Instance, head_of
 from jaxkern._elementwise.primitive import Task, elementwise_p
 from jaxkern._errors import ArgumentError, CompileError, Error
-from jaxkern._launch import sharding
+from jaxkern._launch import options, sharding
 from jaxkern._launch.arrays import describe, static_shape
 from jaxkern._launch.device import device
 from jaxkern._op.op import Op, op
@@ -143,7 +142,7 @@ def _compile(instance: Instance, arrays: Sequence[jax.Array], wrt: tuple[int, ..
 
 def _bind(instance: Instance, arrays: Sequence[jax.Array], wrt: tuple[int, ...]) -> list[jax.Array]:
     shape = jnp.broadcast_shapes(*(x.shape for x in arrays))
-    return elementwise_p.bind(*arrays, task=Task(instance, wrt, _options.capture()), batch=shape)
+    return elementwise_p.bind(*arrays, task=Task(instance, wrt, options.capture()), batch=shape)
 
 
 def _jvp(

@@ -92,6 +92,8 @@ class Binder:
                     "is const, so the compiler has folded its value into the code.\n"
                     "Remove const or constexpr from its declaration."
                 )
+            if isinstance(value, np.generic) and arrays.innermost(ctype).dtype is None:
+                value = np.asarray(value)
             if not is_array(value):
                 value = self._packed(variable, value)
             else:

@@ -10,10 +10,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxkern import _origin
 from jaxkern._compile.base import Function
 from jaxkern._errors import LaunchError
-from jaxkern._launch import limits, sharding
+from jaxkern._launch import limits, origins, sharding
 from jaxkern._launch.arguments import TensorMap
 from jaxkern._launch.attributes import Settings
 from jaxkern._launch.bind import Binder
@@ -62,7 +61,7 @@ def call(
     binding = binder.binding()
     shape, settings = limits.checked(compiled, shape, settings, target)
     _check_written(compiled.name, shape, binding, target)
-    launch = Launch(function, compiled, target, shape, settings, binding, _origin.current())
+    launch = Launch(function, compiled, target, shape, settings, binding, origins.current())
     return binder.outputs(dispatch.run(launch, *sharding.make_varying(binder.operands)))
 
 

@@ -10,7 +10,7 @@ import jax
 
 from jaxkern._compile.base import INTERPRETER_ARCH
 from jaxkern._launch import driver
-from jaxkern._options import current
+from jaxkern._launch.options import current
 
 # By compute capability: the most shared memory of a block in KiB, and the multiprocessors of a
 # typical card. A capability that is not here counts as the nearest one below it.

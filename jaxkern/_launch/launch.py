@@ -9,7 +9,7 @@ from jaxkern._launch.attributes import Settings
 from jaxkern._launch.binding import Binding
 from jaxkern._launch.device import Device
 from jaxkern._launch.geometry import Geometry
-from jaxkern._origin import Origin
+from jaxkern._launch.origins import Origin
 
 
 @dataclass(frozen=True, repr=False)

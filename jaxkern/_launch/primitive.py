@@ -20,7 +20,7 @@ from jaxkern._errors import Error
 from jaxkern._launch import arrays, sharding
 from jaxkern._launch.binding import Role
 from jaxkern._launch.launch import Launch
-from jaxkern._origin import no_derivative, no_transpose
+from jaxkern._launch.origins import no_derivative, no_transpose
 
 launch_p = Primitive("jaxkern_launch")
 launch_p.multiple_results = True

@@ -9,9 +9,9 @@ from typing import Any
 
 import jax
 
-from jaxkern import _options, _origin
 from jaxkern._errors import ArgumentError
-from jaxkern._origin import Origin
+from jaxkern._launch import options, origins
+from jaxkern._launch.origins import Origin
 
 _Parameter = inspect.Parameter
 
@@ -69,7 +69,7 @@ class Call:
         self.leaf_names = [
             self.dynamic[path[0].idx].name + jax.tree_util.keystr(path[1:]) for path, _ in paths
         ]
-        self._options = _options.capture()
+        self._options = options.capture()
 
     def unflatten(
         self, leaves: Sequence[Any], default: Callable[[Any], Any] = lambda leaf: leaf
@@ -124,7 +124,7 @@ class Call:
         return self._run(function, rule, args, kwargs)
 
     def _run(self, function: Callable[..., Any], rule: str | None, args: Any, kwargs: Any) -> Any:
-        with self._options(), _origin.inside(Origin(self.name, rule)):
+        with self._options(), origins.inside(Origin(self.name, rule)):
             return function(*args, **kwargs)
 
 

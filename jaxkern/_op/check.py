@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern import _options
 from jaxkern._errors import ArgumentError
+from jaxkern._launch import options
+from jaxkern._launch.origins import Origin
 from jaxkern._op import call as calls
 from jaxkern._op import differences
 from jaxkern._op.call import Call
@@ -20,7 +21,6 @@ from jaxkern._op.definition import Definition
 from jaxkern._op.derivatives import Rules
 from jaxkern._op.form import Leaves, is_inexact
 from jaxkern._op.layout import Layout
-from jaxkern._origin import Origin
 
 _DIGITS_OF_DIFFERENCES = 0.35
 
@@ -31,7 +31,7 @@ def check(definition: Definition, args: Any, kwargs: Any, tolerance: Tolerance) 
     leaves = jax.tree.leaves(calls.traced(arguments))
     if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
         raise ArgumentError(f"{definition.name}.check needs concrete arrays: call it outside jit.")
-    with _options.options(use_reference=False):
+    with options.options(use_reference=False):
         call = Call(definition.name, arguments)
         checker = _Checker(definition, call, [jnp.asarray(x) for x in leaves], tolerance)
         checker.values()
@@ -192,7 +192,7 @@ class _Checker:
         return lambda leaves: jax.tree.leaves(definition.apply(self.call, leaves))
 
     def _reference(self, leaves: Leaves) -> Leaves:
-        with _options.options(use_reference=True):
+        with options.options(use_reference=True):
             result = self.definition.apply(self.call, leaves)
         try:
             return self.outputs.values(result, Origin(self.call.name, "reference"))

@@ -9,7 +9,7 @@ from typing import Any
 
 import jax
 
-from jaxkern import _options
+from jaxkern._launch import options
 from jaxkern._launch.sharding import make_varying
 from jaxkern._op import call as calls
 from jaxkern._op import closures
@@ -53,7 +53,7 @@ class Definition:
     def _on_shard(self, call: Call, leaves: Leaves) -> Any:
         if not self.rules:
             return call.body(self.function, call.unflatten(leaves))
-        if self.rules.reference and _options.current().use_reference:
+        if self.rules.reference and options.current().use_reference:
             return call.like_body(self.rules.reference, "reference", call.unflatten(leaves))
         leaves = make_varying(leaves)
         operation = Operation(self.function, self.rules, call, leaves)

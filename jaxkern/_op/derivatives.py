@@ -11,13 +11,13 @@ from jax.custom_derivatives import CustomVJPPrimal, SymbolicZero, zero_from_prim
 from jax.extend import core
 
 from jaxkern._errors import ArgumentError, Error
+from jaxkern._launch.origins import Origin
 from jaxkern._op import form as forms
 from jaxkern._op.call import Call
 from jaxkern._op.either import either
 from jaxkern._op.form import Form, Leaves, SlotFunction, instantiate, present, scatter
 from jaxkern._op.layout import Layout, describe, pair
 from jaxkern._op.staged import Staged
-from jaxkern._origin import Origin
 
 Function = Callable[..., Any]
 

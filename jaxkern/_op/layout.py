@@ -12,8 +12,8 @@ from jax.custom_derivatives import SymbolicZero
 from jax.extend import core
 
 from jaxkern._errors import ArgumentError
+from jaxkern._launch.origins import Origin
 from jaxkern._op.form import Leaves, is_inexact
-from jaxkern._origin import Origin
 
 
 @dataclasses.dataclass(frozen=True)

@@ -11,8 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxkern import _options
 from jaxkern._errors import ArgumentError
+from jaxkern._launch import options
 from jaxkern._tune.space import OUTSIDE
 
 # JAX keeps these for each thread, and they change what a function traces to.
@@ -44,7 +44,7 @@ class Call:
         placed = [x for x in self.arrays if x.committed] or [jax.device_put(0)]
         self.devices = sorted({d for x in placed for d in x.devices()}, key=lambda d: d.id)
         self._contexts: list[Callable[[], Any]] = [
-            _options.capture(),
+            options.capture(),
             functools.partial(jax.set_mesh, jax.sharding.get_mesh()),
             *(functools.partial(setting, setting.value) for setting in _SETTINGS),
         ]

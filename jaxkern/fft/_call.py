@@ -10,9 +10,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern import _origin
 from jaxkern._errors import ArgumentError, LaunchError
-from jaxkern._launch import arguments, arrays, sharding
+from jaxkern._launch import arguments, arrays, origins, sharding
 from jaxkern._launch.binding import Role
 from jaxkern._launch.device import device
 from jaxkern.fft import _callback, _spec
@@ -51,7 +50,7 @@ def transform(name: str, a: Any, s: Any, axes: Any, norm: Any, store: Any) -> An
         end, binder = _callback.bind(store, target.arch, spec.output)
         _check_store(spec, end)
         operands, outputs = [*operands, *binder.operands], binder.outputs
-    static = Transform(spec, load, end, target, _origin.current())
+    static = Transform(spec, load, end, target, origins.current())
     return outputs(_run(static, *sharding.make_varying(operands)))
 
 

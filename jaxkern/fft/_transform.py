@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from jaxkern._launch.binding import Binding
 from jaxkern._launch.device import Device
-from jaxkern._origin import Origin
+from jaxkern._launch.origins import Origin
 from jaxkern.fft._callback import Callback
 from jaxkern.fft._spec import Spec
 

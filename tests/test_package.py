@@ -1,0 +1,61 @@
+"""The package's public names, and the order of its layers."""
+
+import ast
+import re
+from pathlib import Path
+
+import pytest
+from support import run_python
+
+import jaxkern as jk
+
+PACKAGE = Path(jk.__file__).parent
+LAYERS = [
+    {"_errors", "_types", "_record", "_native"},
+    {"_source"},
+    {"_ptx"},
+    {"_compile"},
+    {"_launch"},
+    {"_kernel"},
+    {"_module"},
+]
+
+
+def test_type_checkers_see_the_names_that_programs_do():
+    stub = (PACKAGE / "__init__.pyi").read_text()
+    assert sorted(re.findall(r" as (\w+)", stub)) == jk.__all__
+    assert [name for name in dir(jk) if not name.startswith("_")] == jk.__all__
+    assert all(getattr(jk, name) for name in jk.__all__)
+    assert not hasattr(jk, "missing")
+
+
+def test_importing_changes_nothing_in_the_process():
+    run_python("""
+        import os, jax
+        before = dict(os.environ)
+        from jaxkern import *
+        assert dict(os.environ) == before
+        jax.config.update("jax_num_cpu_devices", 2)  # raises once a backend is up
+    """)
+
+
+def imports(path):
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Import):
+            yield from (alias.name.split(".") for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            yield from ([*node.module.split("."), alias.name] for alias in node.names)
+
+
+def layer(part):
+    return next((i for i, parts in enumerate(LAYERS) if part in parts), len(LAYERS))
+
+
+@pytest.mark.parametrize("part", sorted({path.stem for path in PACKAGE.glob("[_a-z][a-z]*")}))
+def test_a_layer_imports_only_from_those_above_it(part):
+    for path in [*PACKAGE.glob(f"{part}.py"), *PACKAGE.glob(f"{part}/**/*.py")]:
+        for top, *rest in imports(path):
+            if top == "jaxkern" and rest:
+                assert layer(rest[0]) <= layer(part), f"{path} imports {'.'.join(rest)}"
+            if top in ("jax", "jaxlib"):
+                assert layer(part) >= layer("_launch") and "_src" not in rest, path
