@@ -20,7 +20,7 @@ test: install
 	$(BIN)/python -m pytest -n $(WORKERS) $(TESTS)
 
 bench: install
-	$(BIN)/python -m benchmarks
+	$(BIN)/python -m benchmarks --write
 
 lint: install
 	$(BIN)/python -m pip install --quiet ruff mypy clang-format

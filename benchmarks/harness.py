@@ -1,6 +1,7 @@
 """How the benchmarks time their work and state their results.
 
-A benchmark module has `NEEDS`, which is "gpu" or "cpu", and `run()`, which yields `Row`s.
+A benchmark module has `NEEDS`, which is "gpu" or "cpu", and `run()`, which yields `Row`s. The first
+sentence of its docstring is its title in the docs, and the rest is its method.
 """
 
 from __future__ import annotations
