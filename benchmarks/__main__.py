@@ -42,7 +42,9 @@ def main() -> None:
     backends = needs()
     parser = argparse.ArgumentParser("python -m benchmarks", description=__doc__)
     parser.add_argument("topics", nargs="*", help=f"of {', '.join(backends)}; by default all")
-    parser.add_argument("--write", action="store_true", help="update docs/benchmarks.md and its chart")
+    parser.add_argument(
+        "--write", action="store_true", help="update docs/benchmarks.md and its chart"
+    )
     arguments = parser.parse_args()
     if unknown := set(arguments.topics) - set(backends):
         parser.error(f"no such topic: {', '.join(unknown)}")
