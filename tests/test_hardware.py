@@ -1,10 +1,14 @@
 """Varied kernels match NumPy, and instructions match what a GPU gave for them."""
 
+import json
+
 import jax
 import numpy as np
 import pytest
 from folding import folded
+from hardware import instructions
 from hardware.corpus import CORPUS
+from hardware.forms import FAMILIES
 
 from jaxkern._ptx import analysis
 from jaxkern._ptx.rewrite import Batch
@@ -52,3 +56,13 @@ def test_a_kernel_matches_numpy_and_its_batches_match_a_loop(name, x64):
     case.compare(jax.vmap(case.run)(*stacked), expected)
     if jax.default_backend() == "cpu" and (results := run_folded(case, stacked)):
         case.compare(results, expected)
+
+
+@pytest.mark.parametrize("family", [name for name in FAMILIES if name != "approximations"])
+def test_the_interpreter_gives_the_bits_that_a_gpu_gave(family):
+    """`python -m tests.hardware`, on a GPU, shows the inputs of a case that differs."""
+    forms = list(FAMILIES[family]())
+    recorded = json.loads(instructions.RECORD.read_text())
+    results = instructions.runner(forms)(0, jax.devices("cpu")[0])
+    digests = instructions.digests(forms, results)
+    assert [name for name, digest in digests.items() if digest != recorded[name]] == []

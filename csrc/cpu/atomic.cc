@@ -10,7 +10,12 @@ namespace {
 enum Kind { kAdd, kMin, kMax, kAnd, kOr, kXor, kIncrement, kDecrement, kExchange, kCompareAndSwap };
 
 uint64_t AddFloats(const Type& type, uint64_t old, uint64_t x, Space space) {
-  if (type.wide()) return ToLane(FromLane<double>(old) + FromLane<double>(x));
+  if (type.wide()) {
+    double p = FromLane<double>(old), q = FromLane<double>(x);
+    // The units in global memory pass a signalling NaN on as it is.
+    if (space != Space::kShared && (p != p || q != q)) return q != q ? x : old;
+    return ToLane(p + q);
+  }
   if (type == "f32") {
     float p = FromLane<float>(old), q = FromLane<float>(x);
     // Only the units in global memory flush subnormals.

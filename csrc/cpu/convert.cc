@@ -133,6 +133,14 @@ Value ToFloat(Binder& b, const Type& to, Value x, const Narrowing& how) {
       !how.finite) {
     return Narrow(b, to, x);
   }
+  if (IsHalf(to) && x.wide && !how.finite) {
+    return b.Apply(Scalar([](double v, uint32_t rounding) -> uint32_t {
+                     uint64_t bits = std::bit_cast<uint64_t>(v);
+                     if (v != v) return 0x7e00 | (bits >> 48 & 0x8000) | (bits >> 42 & 0x3ff);
+                     return RoundTo(v, kHalf, Rounding(rounding));
+                   }),
+                   {x, b.Constant(int(how.rounding))});
+  }
   Operation round = IsHalf(to)       ? Rounder<kHalf>()
                     : IsBfloat(to)   ? Rounder<kBfloat>()
                     : to == "tf32"   ? Rounder<kTf32>()
@@ -162,9 +170,8 @@ Value FromFloat(Binder& b, const Type& from, Value x, int element) {
 Value ToTf32(Binder& b, Value x) {
   return b.Apply(Simd([](uint32_t v, bool finite) {
                    uint32_t magnitude = v & 0x7fffffff;
-                   uint32_t rounded = (magnitude + 0x1000) & 0xffffe000;
-                   if (finite && rounded > 0x7f7fe000) rounded = 0x7f7fe000;
-                   return magnitude > 0x7f800000 ? v & 0xffffe000 : rounded | (v & 0x80000000);
+                   uint32_t rounded = (magnitude < 0x7f800000 ? v + 0x1000 : v) & 0xffffe000;
+                   return finite && (~rounded & 0x7f800000) == 0 ? rounded - 0x2000 : rounded;
                  }),
                  {x, b.Constant(b.Take("satfinite"))});
 }
@@ -179,7 +186,7 @@ Value FloatToFloat(Binder& b, const Type& to, const Type& from, Value x, bool fl
     if (!from.is_float())
       return ToFloat(b, to, IntegerToFloat(b, to, from, source, how.rounding), how);
     Value value = FromFloat(b, from, source, index);
-    if (IsHalf(from) || (flush && to == "f32" && from == "f32")) {
+    if ((IsHalf(from) && to != "f64") || (flush && from == "f32")) {
       value = b.Apply(Simd([](float v) { return Canonical(v); }), {value});
     }
     return ToFloat(b, to, integral ? RoundToIntegral(b, value, *integral) : value, how);
@@ -197,7 +204,8 @@ Value FloatToFloat(Binder& b, const Type& to, const Type& from, Value x, bool fl
 // cvt.pack.sat.to.s32 packs two saturated integers below what it shifts in from a third operand.
 void BindPack(Binder& b) {
   b.NeedOne({"sat"});
-  Type to = b.TakeType({"u16", "s16", "u8", "s8", "u4", "s4"}), from = b.TakeType({"s32"});
+  Type to = b.TakeType({"u16", "s16", "u8", "s8", "u4", "s4", "u2", "s2"}),
+       from = b.TakeType({"s32"});
   auto clamp = [&](size_t operand) {
     return b.Apply(Scalar([](int32_t v, int32_t low, int32_t high) {
                      return uint32_t(std::clamp(v, low, high) & (high - low));
@@ -217,7 +225,8 @@ void BindConvert(Binder& b) {
   b.Require(to.bits >= 8 && from.bits >= 8);
   bool flush = b.Take("ftz");
   Value x = b.Read(1, from);
-  if (flush && from == "f32") x = FlushSubnormals(b, from, x);
+  // On its way to a half, the GPU does not flush a float.
+  if (flush && from == "f32" && !IsHalf(to)) x = FlushSubnormals(b, from, x);
   if (!from.is_float()) x = Extend(b, from, x);
   if (to.is_float()) {
     x = FloatToFloat(b, to, from, x, flush);

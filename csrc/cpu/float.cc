@@ -27,13 +27,24 @@ std::vector<Value> Elements(Binder& b, const Type& type, std::vector<Value> sour
   return sources;
 }
 
+// .ftz flushes each result that would be below the normal range if the exponent had no limit.
+// That includes a few that round up to the least normal number.
+float FlushTiny(float result, float doubled) {
+  return std::fabs(doubled) < 0x1p-125f ? std::copysign(0.f, result) : result;
+}
+
+float FlushTinyHalf(float x) { return std::fabs(x) < 0x1.ffep-15f ? std::copysign(0.f, x) : x; }
+
 // Binds an instruction that computes each element from `count` sources, with .ftz, .sat and .relu.
 template <class Compute>
-void Elementwise(Binder& b, const Type& type, size_t count, Compute compute) {
-  bool flush = b.Take("ftz"), saturate = b.Take("sat"), relu = b.Take("relu");
+void Elementwise(Binder& b, const Type& type, size_t count, bool flush, Compute compute) {
+  bool saturate = b.Take("sat"), relu = b.Take("relu");
   std::vector<Value> sources = ReadSources(b, type, count, flush);
   auto element = [&](int index) {
     Value value = compute(Elements(b, type, sources, index));
+    if (flush && IsHalf(type)) {
+      value = b.Apply(Simd([](float x) { return FlushTinyHalf(x); }), {value});
+    }
     if (saturate) value = Saturate(b, value);
     if (relu) value = Relu(b, value);
     return IsHalf(type) || IsBfloat(type) ? Narrow(b, type, value) : value;
@@ -43,10 +54,14 @@ void Elementwise(Binder& b, const Type& type, size_t count, Compute compute) {
   b.Write(type, flush ? FlushSubnormals(b, type, result) : result);
 }
 
-void Simple(Binder& b, const Type& type, const Operation& operation) {
+// `flushing` replaces `plain` for .ftz.f32, where a result can round up out of the subnormals.
+void Simple(Binder& b, const Type& type, const Operation& plain,
+            std::optional<Operation> flushing = {}) {
+  bool flush = b.Take("ftz");
+  Operation operation = flush && type == "f32" ? flushing.value_or(plain) : plain;
   Rounding rounding = b.TakeRounding().value_or(Rounding::kNearest);
   b.Require(rounding == Rounding::kNearest || type == "f32" || type == "f64");
-  Elementwise(b, type, operation.arity, [&](const std::vector<Value>& x) {
+  Elementwise(b, type, operation.arity, flush, [&](const std::vector<Value>& x) {
     return x.size() == 1   ? b.Apply(operation, {x[0]}, rounding)
            : x.size() == 2 ? b.Apply(operation, {x[0], x[1]}, rounding)
                            : b.Apply(operation, {x[0], x[1], x[2]}, rounding);
@@ -69,12 +84,21 @@ float FmaToOdd(float a, float b, float c) {
   return std::bit_cast<float>(inexact ? (bits - inwards) | 1 : bits);
 }
 
+void BindMultiply(Binder& b) {
+  Type type = TakeFloat(b);
+  Simple(b, type, BOTH(type.wide(), Simd([](T x, T y) { return Canonical(x * y); })),
+         Simd([](float x, float y) { return Canonical(FlushTiny(x * y, (x + x) * y)); }));
+}
+
 void BindFma(Binder& b) {
   Type type = TakeFloat(b);
   Simple(b, type,
          IsHalf(type) || IsBfloat(type)
              ? Simd([](float x, float y, float z) { return FmaToOdd(x, y, z); })
-             : BOTH(type.wide(), Simd([](T x, T y, T z) { return Canonical(std::fma(x, y, z)); })));
+             : BOTH(type.wide(), Simd([](T x, T y, T z) { return Canonical(std::fma(x, y, z)); })),
+         Simd([](float x, float y, float z) {
+           return Canonical(FlushTiny(std::fma(x, y, z), std::fma(x + x, y, z + z)));
+         }));
 }
 
 void BindDivide(Binder& b) {
@@ -86,12 +110,13 @@ void BindDivide(Binder& b) {
                   }));
   }
   b.Take("full");
-  Simple(b, type, BOTH(type.wide(), Simd([](T x, T y) { return Canonical(x / y); })));
+  Simple(b, type, BOTH(type.wide(), Simd([](T x, T y) { return Canonical(x / y); })),
+         Simd([](float x, float y) { return Canonical(FlushTiny(x / y, (x + x) / y)); }));
 }
 
 double UpperWord(double x) {
-  return std::bit_cast<double>(x != x ? uint64_t{kCanonicalNan} << 32
-                                      : std::bit_cast<uint64_t>(x) >> 32 << 32);
+  x = std::bit_cast<double>(std::bit_cast<uint64_t>(x) >> 32 << 32);
+  return x != x ? std::bit_cast<double>(uint64_t{kCanonicalNan} << 32) : x;
 }
 
 // rcp, sqrt and rsqrt. Their approximate forms are exact here, but for those on half a double.
@@ -108,10 +133,12 @@ void BindRoot(Binder& b) {
                 {FlushSubnormals(b, type, x)});
     return b.Write(type, FlushSubnormals(b, type, x));
   }
+  if (reciprocal) {
+    return Simple(b, type, BOTH(type.wide(), Simd([](T x) { return Canonical(1 / x); })),
+                  Simd([](float x) { return Canonical(FlushTiny(1 / x, 2 / x)); }));
+  }
   Simple(b, type,
-         reciprocal
-             ? BOTH(type.wide(), Simd([](T x) { return Canonical(1 / x); }))
-             : BOTH(type.wide(), Simd([](T x) { return Canonical(T(1 / std::sqrt(double{x}))); })));
+         BOTH(type.wide(), Simd([](T x) { return Canonical(T(1 / std::sqrt(double{x}))); })));
 }
 
 // Within one unit in the last place, and exact at integers.
@@ -157,7 +184,7 @@ void BindExtreme(Binder& b) {
                                 return (x != x) | (y != y) ? Canonical(x + y) : Extreme<kMax>(x, y);
                               })
                             : BOTH(type.wide(), Simd([](T x, T y) { return Extreme<kMax>(x, y); }));
-  Elementwise(b, type, b.size() == 4 ? 3 : 2, [&](const std::vector<Value>& x) {
+  Elementwise(b, type, b.size() == 4 ? 3 : 2, b.Take("ftz"), [&](const std::vector<Value>& x) {
     if (!xor_sign) {
       Value result = b.Apply(operation, {x[0], x[1]});
       return x.size() == 3 ? b.Apply(operation, {result, x[2]}) : result;
@@ -254,7 +281,7 @@ Rules FloatRules() {
   return {
       {"add", ARITHMETIC((T x, T y), x + y)},
       {"sub", ARITHMETIC((T x, T y), x - y)},
-      {"mul", ARITHMETIC((T x, T y), x * y)},
+      {"mul", BindMultiply},
       {"neg", ARITHMETIC((T x), x != x ? x + x : -x)},
       {"abs", ARITHMETIC((T x), x != x ? x + x : std::fabs(x))},
       {"fma", BindFma},

@@ -115,7 +115,8 @@ def video():
     yield from forms(f"v(add|sub|absdiff|min|max|avrg)(2|4).{types}(|.sat|.add)", TERNARY)
     yield from forms("vset(2|4).(u32.u32|s32.s32).(eq|lt|ge)(|.add)", TERNARY)
     yield from forms(f"v(add|sub|absdiff|min|max).{types}(|.sat)", BINARY)
-    yield from forms(f"v(add|absdiff|min|max).{types}.(add|min|max)", TERNARY)
+    yield from forms(f"v(absdiff|min|max).{types}.(add|min|max)", TERNARY)
+    yield from forms(f"vadd.{types}.add", TERNARY)
     yield from forms("v(shl|shr).u32.u32.u32.(clamp|wrap).add", "u32 <- u32 count u32")
 
 

@@ -13,6 +13,7 @@ from .values import CASES, FORMATS, decode, operand_values, width
 # Digests of what a GPU gave for seed 0, so that a machine without one is held to them too.
 RECORD = pathlib.Path(__file__).with_name("recorded.json")
 BLOCK = 128
+_NAN = np.uint64(0x7FF8 << 48)
 _KERNEL = r"""
 extern "C" __global__ void cases(const uint2* operands, uint2* results, uint2* cells) {
   __shared__ __align__(8) uint2 near[%d];
@@ -86,8 +87,13 @@ def operands_of(form, seed):
 
 
 def specified(form, seed, results):
-    """The results with zero for those that the manual leaves open."""
-    return results * form.defined(*operands_of(form, seed)) if form.defined else results
+    """The results, without what IEEE 754 or the manual leaves open."""
+    operands = operands_of(form, seed)
+    if set(form.results) == set(form.operands) == {"f64"}:
+        # Which of several NaNs passes on its payload depends on the order that ptxas gives them.
+        several = sum(np.isnan(decode("f64", operand)) for operand in operands) > 1
+        results = np.where(several & np.isnan(decode("f64", results)), _NAN, results)
+    return results * form.defined(*operands) if form.defined else results
 
 
 def digests(forms, results):

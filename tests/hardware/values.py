@@ -21,11 +21,11 @@ def width(kind):
 
 
 @functools.cache
-def operand_values(kind, position, seed):
+def operand_values(kind, position, seed, half=""):
     """The values of the operand at `position`. `~` before a float type asks for small integers."""
-    rng = random.Random(f"{kind} {position} {seed}")
+    rng = random.Random(f"{kind} {position} {seed}{half}")
     if kind.endswith("x2"):
-        low, high = (operand_values(kind[:-2], position, f"{seed}{half}") for half in ("", "h"))
+        low, high = (operand_values(kind[:-2], position, seed, half) for half in ("", "h"))
         return low | np.roll(high, 7 * position + 3) << np.uint64(16)
     if kind.startswith("~"):
         values = [encode(kind[1:], pick(rng, range(-8, 9))) for _ in range(CASES)]
@@ -33,12 +33,14 @@ def operand_values(kind, position, seed):
         choices = range({"pred": 2, "lane": 32, "few": 4}[kind])
         values = [pick(rng, choices) for _ in range(CASES)]
     else:
-        edges = edge_values(kind)
+        edges = edge_values(kind, seed)
         first = [
             edges[(i, i // EDGES, rng.getrandbits(5))[min(position, 2)] % EDGES]
             for i in range(EDGES**2)
         ]
-        shared = random.Random(f"{kind} {seed}")  # So that operands are often close to each other.
+        shared = random.Random(
+            f"{kind} {seed}{half}"
+        )  # So that operands are often close to each other.
         values = first + [random_value(kind, rng, shared) for _ in range(CASES - len(first))]
     return np.array(values, np.uint64)
 
@@ -64,7 +66,7 @@ def decode(kind, bits):
         return bits.astype(f"u{size}").view(f"f{size}").astype(np.float64)
 
 
-def edge_values(kind):
+def edge_values(kind, seed):
     if kind == "count":
         near = [center + step for center in (8, 16, 24, 32, 64, 256) for step in (-1, 0, 1)]
         return [*range(7), *near, 12, 40, 48, 100, 0x1005, 2**31, 2**32 - 1]
@@ -72,7 +74,15 @@ def edge_values(kind):
         exponent, mantissa = FORMATS[kind]
         one, infinity = encode(kind, 1.0), 2**exponent - 1 << mantissa
         tiny = [0, 1, 2**mantissa - 1, 2**mantissa, 2**mantissa + 1]
-        ordinary = [encode(kind, 0.5), one - 1, one, one + 1, encode(kind, 2.5), encode(kind, 3.0)]
+        below_one = one - 1 - seed % 4  # Times a tiny value, it rounds to the least normal or not.
+        ordinary = [
+            encode(kind, 0.5),
+            below_one,
+            one,
+            one + 1,
+            encode(kind, 2.5),
+            encode(kind, 3.0),
+        ]
         half_ulp = one - (mantissa + 1 << mantissa)
         nans = [infinity + 1, infinity | 1 << mantissa - 1]
         positive = [*tiny, *ordinary, half_ulp, infinity - 1, infinity, *nans]
