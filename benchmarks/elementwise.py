@@ -4,10 +4,11 @@ The simple function is `a * x + y` over 2^27 elements, with a scalar `a`: in flo
 and with `y` broadcast along rows. Both sides move the same bytes, so times compare as bandwidths.
 
 Kepler's equation is solved by Newton's method for 2^24 mean anomalies in [0, 2 pi), with
-eccentricities in [0, 0.9). The kernel stops when its step is below 1e-5. Its rival is the faster of
-a `while_loop` with the same test, and as many unrolled steps as that loop takes. The gradient is
-that of the sum, in both arguments. Its rival differentiates the unrolled steps, since a
-`while_loop` has no reverse mode; a last row gives those steps an implicit derivative instead.
+eccentricities in [0, 0.9). The function stops when its step is below 1e-5. It is compiled with
+`--use_fast_math`, for the hardware's sine and division, and without, for the arithmetic that XLA
+uses; results must agree to 1e-4. The rival is the faster of a `while_loop` with the same test, and
+as many unrolled steps as that loop takes. The gradient is that of the sum, in both arguments. Its
+rival is the faster of `jax.grad` of the unrolled steps, and an implicit derivative after them.
 
 The eager call is that of an op with a VJP rule on 1,024 floats, against a jitted `x * y`.
 """
@@ -26,7 +27,7 @@ from benchmarks.harness import Row, race
 
 NEEDS = "gpu"
 
-cu = jk.Module(r"""
+SOURCE = r"""
 template <class T> __device__ T axpy(T a, T x, T y) { return a * x + y; }
 
 template <class T> __device__ T kepler(T mean, T e) {
@@ -43,7 +44,8 @@ __global__ void multiply(const float* x, const float* y, float* z, int n) {
   int i = blockIdx.x * blockDim.x + threadIdx.x;
   if (i < n) z[i] = x[i] * y[i];
 }
-""")
+"""
+cu = jk.Module(SOURCE)
 
 
 def _newton(angle: jax.Array, mean: jax.Array, e: jax.Array) -> jax.Array:
@@ -100,19 +102,24 @@ def _kepler() -> Iterator[Row]:
     mean, e = jax.random.uniform(jax.random.key(0), (2, 2**24))
     args = 2 * np.pi * mean, 0.9 * e
     steps = int(jax.jit(_looped)(*args)[1])
-    kepler, unrolled = jk.elementwise(cu.kepler), _unrolled(steps)
-    ours, *rivals = _times(args, 1e-4, kepler, unrolled, lambda *args: _looped(*args)[0])
-    name = f"{steps} unrolled steps" if rivals[0] < rivals[1] else "while_loop"
-    yield Row("Kepler's equation", ours, name, min(rivals), target=2)
+    unrolled = _unrolled(steps)
 
     def implicit(mean: jax.Array, e: jax.Array) -> tuple[jax.Array, jax.Array]:
         angle = unrolled(mean, e)
         slope = 1 / (1 - e * jnp.cos(angle))
         return slope, slope * jnp.sin(angle)
 
-    ours, automatic, by_hand = _times(args, 2e-3, _gradient(kepler), _gradient(unrolled), implicit)
-    yield Row("Its gradient", ours, "jax.grad of the unrolled steps", automatic, target=2)
-    yield Row("Its gradient", ours, "an implicit derivative by hand", by_hand)
+    ops = [jk.elementwise(m.kepler) for m in (jk.Module(SOURCE, options=["--use_fast_math"]), cu)]
+    values = {f"{steps} unrolled steps": unrolled, "while_loop": lambda *xs: _looped(*xs)[0]}
+    gradients = {"jax.grad": _gradient(unrolled), "implicit derivative": implicit}
+    for name, ours, rivals, tolerance in [
+        ("Kepler's equation", ops, values, 1e-4),
+        ("Kepler's gradient", list(map(_gradient, ops)), gradients, 2e-3),
+    ]:
+        fast, exact, *times = _times(args, tolerance, *ours, *rivals.values())
+        best, rival = min(zip(times, rivals, strict=True))
+        yield Row(f"{name}, fast math", fast, rival, best, target=2)
+        yield Row(f"{name}, XLA's arithmetic", exact, rival, best)
 
 
 def _eager() -> Iterator[Row]:

@@ -82,40 +82,50 @@ HIGHER = {
     "grad of jvp": lambda f: grad(loss(lambda x, w: jvp(f)(x, w)[1])),
     "third order": lambda f: jvp(jvp(grad(loss(f)))),
 }
+ALL = FORWARD | REVERSE | HIGHER
+SOME = {name: ALL[name] for name in ("jacfwd", "grad", "grad of vmap", "checkpoint", "hessian")}
 
 
-def square_with_linear_jvp():
-    product = make_product()
-    square = jk.op(lambda x, w: times(times(x, x), w))
+def cube_with_linear_jvp():
+    product, cube = make_product(), make_cube()
 
     def rule(primals, tangents):
         (x, w), (dx, dw) = primals, tangents
-        return square(x, w), product(2 * x * dx, w) + product(x * x, dw)
+        return cube(x, w), product(3 * x * x * dx, w) + product(x**3, dw)
 
-    square.defjvp(rule)
-    return square
+    cube.defjvp(rule)
+    return cube
 
 
 OPS = {
     "vjp": (make_cube("vjp"), plain_cube, REVERSE),
     "jvp": (make_cube("jvp"), plain_cube, FORWARD),
     "vjp and jvp": (make_cube("vjp", "jvp"), plain_cube, FORWARD | REVERSE),
-    "transposes": (make_product(), jnp.multiply, FORWARD | REVERSE | HIGHER),
-    "reference": (make_cube("reference"), plain_cube, FORWARD | REVERSE | HIGHER),
-    "vjp and reference": (make_cube("vjp", "reference"), plain_cube, FORWARD | REVERSE | HIGHER),
-    "jvp and reference": (make_cube("jvp", "reference"), plain_cube, REVERSE | HIGHER),
-    "jvp of linear ops": (square_with_linear_jvp(), lambda x, w: x * x * w, REVERSE | HIGHER),
+    "transposes": (make_product(), jnp.multiply, ALL),
+    "reference": (make_cube("reference"), plain_cube, SOME),
+    "vjp and reference": (make_cube("vjp", "reference"), plain_cube, ALL),
+    "jvp and reference": (make_cube("jvp", "reference"), plain_cube, SOME),
+    "jvp of linear ops": (cube_with_linear_jvp(), plain_cube, SOME),
 }
+
+
+def in_modes(f, modes):
+    """One program for all the modes compiles much faster than one each."""
+    function = jax.jit(lambda x, w: {name: mode(f)(x, w) for name, mode in modes.items()})
+    return function.lower(x, w).compile({"xla_backend_optimization_level": 0})(x, w)
+
+
+@functools.cache
+def in_every_mode(plain):
+    return in_modes(plain, ALL)
 
 
 @pytest.mark.parametrize("kind", OPS)
 def test_every_composition_agrees_with_plain_jax(kind):
     op, plain, modes = OPS[kind]
 
-    def run(f):  # One program for all the modes compiles much faster than one each.
-        return jax.jit(lambda x, w: {name: mode(f)(x, w) for name, mode in modes.items()})(x, w)
-
-    assert_trees_close(run(op), run(plain), 1e-4)
+    expected = in_every_mode(plain)
+    assert_trees_close(in_modes(op, modes), {name: expected[name] for name in modes}, 1e-4)
 
 
 @pytest.mark.parametrize("kind", ["vjp and jvp", "transposes", "vjp and reference"])

@@ -15,7 +15,6 @@ cu = jk.Module(r"""
 #include <algorithm>
 #include <cmath>
 #include <limits>
-#include <type_traits>
 
 template <class T> __device__ T kepler(T mean, T e) {
   T angle = mean;
@@ -34,16 +33,16 @@ template <class T> __device__ Pair<T> sorted(T a, T b) {
 template <class T> __device__ void accumulate(T* sum, const T& term) { *sum += term; }
 namespace own { template <class T> __device__ T log1p(T x) { return 5 * x; } }
 template <class T> __device__ T winding(T x, T y, int n) {
-  static_assert(std::is_floating_point_v<T>);
   constexpr T half = T(0.5);
   const T coefficients[] = {1, 2.5f, -0.25};
   auto [low, high] = sorted(x, y);
+  int whole = floor(x);
   T sum{}, sine, cosine;
   for (int i = 0; i < int(sizeof(coefficients) / sizeof(T)); ++i) sum = sum * low + coefficients[i];
-  accumulate(&sum, high > 0 ? high : 0.1 * high);
+  accumulate<T>(&sum, high > 0 ? high : 0.1 * high);
   sincos(x, &sine, &cosine);
   sum *= 2, sum /= 2.0f, sum -= 1u, ++sum;
-  sum += [&](auto t) { return t * n; }(sine) - static_cast<int>(y) + half / (2 + cosine);
+  sum += [&](auto t) { return t * n; }(sine) - static_cast<int>(y) + whole + half / (2 + cosine);
   sum += std::max(x, T(0)) + std::clamp(y, -half, half) + own::log1p(x);
   return sum + y * std::numeric_limits<T>::epsilon() * (1 << 23);
 }
@@ -59,8 +58,10 @@ template <class T> __device__ T casts(T x) { return static_cast<double>(x) * x; 
 template <class T> __device__ T calls(T x) { return plain_square(x); }
 template <class T> __device__ T peek(T x) { return *(float*)&x; }
 template <class T> __device__ T puns(T x) { return peek(x) * x; }
+template <class T> __device__ T hides(T x) { const void* p = &x; return x * *(const float*)p; }
 template <class T> __device__ T measures(T x) { return sizeof(T) == 4 ? x * x : x; }
-template <class T> __device__ T asks(T x) { return std::is_same_v<T, float> ? x * x : x; }
+template <class, class> constexpr bool is_same_v = true;
+template <class T> __device__ T asks(T x) { return is_same_v<T, float> ? x * x : x; }
 template <class T> __device__ T factor(T x) { return 1; }
 template <> __device__ float factor<float>(float x) { return x; }
 template <class T> __device__ T special(T x) { return factor(x) * x; }
@@ -97,7 +98,7 @@ def test_helpers_structs_branches_and_mixed_literals_carry_derivatives():
     def plain(x, y, n):
         low, high = jnp.minimum(x, y), jnp.maximum(x, y)
         total = (low + 2.5) * low - 0.25 + jnp.where(high > 0, high, 0.1 * high)
-        total += jnp.sin(x) * n - jnp.trunc(y) + 0.5 / (2 + jnp.cos(x))
+        total += jnp.sin(x) * n - jnp.trunc(y) + jnp.floor(x) + 0.5 / (2 + jnp.cos(x))
         return total + jnp.maximum(x, 0) + jnp.clip(y, -0.5, 0.5) + 5 * x + y
 
     args = normal(16), normal(16, seed=1), np.arange(16, dtype=np.int32)
@@ -106,9 +107,21 @@ def test_helpers_structs_branches_and_mixed_literals_carry_derivatives():
     assert_trees_close(slopes(winding, *args), slopes(plain, *args))
 
 
+def test_cudas_standard_library_takes_dual_numbers_for_floats():
+    library = jk.Module(r"""
+    #include <cuda/std/limits>
+    #include <cuda/std/type_traits>
+    template <class T> __device__ T f(T x) {
+      if constexpr (!cuda::std::is_floating_point_v<T>) return 0;
+      return x * x * cuda::std::numeric_limits<T>::epsilon();
+    }""")
+    assert jax.grad(jk.elementwise(library.f))(2.0**23) == 2
+
+
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16, jnp.float32])
 def test_cotangents_are_summed_over_broadcast_axes_in_each_dtype(dtype):
     args = jnp.arange(3, dtype=dtype)[:, None], jnp.arange(4, dtype=dtype)
+    assert jax.grad(product, 1)(args[1][3], 0.5) == 6
     assert_trees_close(slopes(product, *args), slopes(lambda x, y: 2 * x * y, *args), 0)
 
 
@@ -186,6 +199,9 @@ MATH = {f"{name}@(x)": lambda x, y, f=f: f(x) for name, f in UNARY.items()} | {
     "fma@(x, y, x)": lambda x, y: x * y + x,
     "norm3d@(x, y, x)": lambda x, y: np.sqrt(2 * x * x + y * y),
     "rnorm3d@(x, y, x)": lambda x, y: (2 * x * x + y * y) ** -0.5,
+    "norm4d@(x, 1, y, x) + rnorm4d@(x, y, 0, 0)": lambda x, y: (
+        np.sqrt(2 * x * x + 1 + y * y) + 1 / np.hypot(x, y)
+    ),
     "ldexp@(x, 3) + scalbn@(y, -1)": lambda x, y: 8 * x + y / 2,
     "jn@(2, y) + yn@(2, y)": lambda x, y: special.jv(2, y) + special.yv(2, y),
 }
@@ -256,7 +272,8 @@ def test_an_integer_result_has_a_zero_derivative():
         ("casts", "does not compile with dual numbers"),
         ("calls", "does not compile with dual numbers"),
         ("puns", "`peek` may read the bits"),
-        ("measures", r"`measures` asks which type it has, with `sizeof\(T\)`"),
+        ("hides", "`hides` may read the bits"),
+        ("measures", r"`measures` asks which type it has, with `sizeof`"),
         ("asks", "`asks` asks which type it has, with `is_same_v`"),
         ("special", "`factor` has a special case"),
     ],

@@ -7,11 +7,12 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 from jaxkern._source.declarations import Declaration, Role
-from jaxkern._source.heads import head
 from jaxkern._source.scan import Scan
+from jaxkern._source.tokens import join
 
-_CASTS = r"(?<![\w>] )\( [\w :]+ (\* \) (\( )?&|& \))|return \( [\w :]+ & \)"  # (int*)&x, (int&)x
-_BITS = rf"reinterpret_cast|union|(__builtin_)?memcpy|{_CASTS}"
+_CAST = r"(?:(?<![\w>] )|(?<=return ))\( [\w :]+ [*&] \)"  # to a pointer or a reference
+_BITS = rf"reinterpret_cast|union|(__builtin_)?memcpy|void (const )?\*|{_CAST}"
+_COUNT = r"sizeof \( [^()]+ \) / sizeof \( [^()]+ \)"  # of an array's elements, which is harmless
 _TRAITS = r"is_(same|arithmetic|signed|scalar|fundamental|class|convertible)(_v)?|same_as"
 _FLOATS = {"float", "double"}
 
@@ -39,16 +40,11 @@ def _reachable_templates(scan: Scan, name: str) -> Iterator[tuple[Declaration, l
 
 
 def _in_text(scan: Scan, declaration: Declaration) -> str | None:
-    texts = scan.stream.texts
-    text = " ".join(texts[declaration.first : declaration.stop])
+    text = re.sub(_COUNT, "", " ".join(scan.stream.texts[declaration.first : declaration.stop]))
     if match := re.search(rf"(?<!\w)({_BITS})(?!\w)", text):
-        return f"may read the bits of a number, with `{match[0]}`"
-    owners = [declaration, *declaration.members]
-    slots = (s for owner in owners if owner.template for s in head(texts, owner).template or ())
-    types = "|".join(re.escape(slot.name) for slot in slots if slot.is_type and slot.name)
-    sizes = rf"(?<!/ )sizeof \( (?:{types}) \)|sizeof \( \w+ \) [=!<>]"
-    if match := re.search(rf"(?<!\w)({_TRAITS})(?!\w)|{sizes}", text):
-        return f"asks which type it has, with `{match[0].replace(' ', '').rstrip('=!<>')}`"
+        return f"may read the bits of a number, with `{join(match[0].split())}`"
+    if match := re.search(rf"\b({_TRAITS}|sizeof(?! \.\.\.))\b", text):
+        return f"asks which type it has, with `{match[0]}`"
     return None
 
 

@@ -28,11 +28,10 @@ _DUAL = "::__jk_dual::Dual<::__jk_dual::_Real>"
 _LIMITS = (
     "template <class _S> struct numeric_limits<::__jk_dual::Dual<_S>> : numeric_limits<_S> {};"
 )
-_TRAITS = {
-    "numeric_limits": f"""#include <cuda/std/limits>
-        namespace cuda::std {{ {_LIMITS} }}
-        namespace std {{ template <class> struct numeric_limits; {_LIMITS} }}""",
-    "is_floating_point": f"""#include <cuda/std/type_traits>
+_TRAITS = {  # Each is for a source that has all these words.
+    ("numeric_limits",): f"#include <jaxkern/std_limits.h>\nnamespace std {{ {_LIMITS} }}",
+    ("numeric_limits", "cuda"): f"#include <cuda/std/limits>\nnamespace cuda::std {{ {_LIMITS} }}",
+    ("is_floating_point",): f"""#include <cuda/std/type_traits>
         namespace cuda::std {{
         template <> struct is_floating_point<{_DUAL}> : true_type {{}};
         template <> inline constexpr bool is_floating_point_v<{_DUAL}> = true;
@@ -113,8 +112,8 @@ def _dual_kernel(function: SourceFunction, real: str, count: int, text: str, nam
         f"namespace __jk_dual {{ using _Real = {real}; constexpr int _count = {count}; }}\n"
         '#include "jaxkern/dual.h"\n#include "jaxkern/dual_math.h"\n'
     )
-    words = set(function.unit.source.scan(device().arch).stream.texts)
-    traits = [lines for trait, lines in _TRAITS.items() if words & {trait, trait + "_v"}]
+    words = {w.removesuffix("_v") for w in function.unit.source.scan(device().arch).stream.texts}
+    traits = [lines for needed, lines in _TRAITS.items() if words.issuperset(needed)]
     return _kernel(function.unit, before, "\n".join([*traits, text]), name)
 
 

@@ -92,7 +92,6 @@ template <class _R, class _T> __device__ auto _picked(_R _r, _R _mine, _R _other
   _rule(_name, _Floating, __VA_ARGS__) _rule(_name##f, _Single, __VA_ARGS__)
 #define __JK_SLOPE(_name, _slope) __JK_BOTH(__JK_RULE1, _name, _times(_R(_slope), _a))
 #define __JK_INTRINSIC(_name, _slope) __JK_RULE1(_name, _Single, _times(_R(_slope), _a))
-#define __JK_STEPS(_name) __JK_BOTH(__JK_RULE1, _name, _times(0, _a, false))
 
 __JK_SLOPE(sqrt, 1 / (2 * _r))
 __JK_SLOPE(rsqrt, -_r / (2 * _x))
@@ -135,13 +134,6 @@ __JK_SLOPE(cyl_bessel_i0, ::cyl_bessel_i1(_x))
 __JK_SLOPE(cyl_bessel_i1, _x == 0 ? _R(0.5) : ::cyl_bessel_i0(_x) - _r / _x)
 __JK_SLOPE(fabs, _x >= 0 ? 1 : -1)
 __JK_RULE1(abs, _Any, _times(_x >= 0 ? 1 : -1, _a))
-__JK_STEPS(floor)
-__JK_STEPS(ceil)
-__JK_STEPS(trunc)
-__JK_STEPS(round)
-__JK_STEPS(rint)
-__JK_STEPS(nearbyint)
-__JK_STEPS(logb)
 
 __JK_BOTH(__JK_RULE2, pow, _times(_y * ::pow(_x, _y - 1), _a, _y != 0),
           _times(_r * ::log(_x), _b, _x != 0))
@@ -201,6 +193,8 @@ __JK_RULE3(__fmaf_rn, _Single, _times(_y, _a), _times(_x, _b), _times(1, _c))
 #define __JK_TWINS(_name, _parameters, ...) \
   __JK_OTHER(_name, _Floating, _parameters, __VA_ARGS__) \
   __JK_OTHER(_name##f, _Single, _parameters, __VA_ARGS__)
+// It is constant between its steps, so its result is a plain number, which an int can take.
+#define __JK_STEPS(_name) __JK_TWINS(_name, (Dual<_S> _a), return ::_name(_x))
 #define __JK_SINCOS(_name, _Kind, _factor)                                          \
   __JK_OTHER(_name, _Kind, (Dual<_S> _a, Dual<_Real>* _sine, Dual<_Real>* _cosine), \
              _R _s, _c; ::_name(_x, &_s, &_c);                                      \
@@ -218,11 +212,18 @@ __JK_QUERY(__float2int_rn)
 __JK_QUERY(__float2int_rz)
 __JK_QUERY(__float2int_rd)
 __JK_QUERY(__float2int_ru)
-__JK_TWINS(ilogb, (Dual<_S> _a), return ::ilogb(_x))
-__JK_TWINS(lrint, (Dual<_S> _a), return ::lrint(_x))
-__JK_TWINS(llrint, (Dual<_S> _a), return ::llrint(_x))
-__JK_TWINS(lround, (Dual<_S> _a), return ::lround(_x))
-__JK_TWINS(llround, (Dual<_S> _a), return ::llround(_x))
+__JK_STEPS(floor)
+__JK_STEPS(ceil)
+__JK_STEPS(trunc)
+__JK_STEPS(round)
+__JK_STEPS(rint)
+__JK_STEPS(nearbyint)
+__JK_STEPS(logb)
+__JK_STEPS(ilogb)
+__JK_STEPS(lrint)
+__JK_STEPS(llrint)
+__JK_STEPS(lround)
+__JK_STEPS(llround)
 __JK_TWINS(ldexp, (Dual<_S> _a, int _n),
            return _chain(::ldexp(_x, _n), _times(::ldexp(_R(1), _n), _a)))
 __JK_TWINS(scalbn, (Dual<_S> _a, int _n), return ldexp(_chain(_x, _times(1, _a)), _n))
@@ -239,3 +240,21 @@ __JK_SINCOS(sincosf, _Single, 1)
 __JK_SINCOS(__sincosf, _Single, 1)
 __JK_SINCOS(sincospi, _Floating, _pi)
 __JK_SINCOS(sincospif, _Single, _pi)
+
+#define __JK_OF_FOUR(_name, _outer, _inner)                                           \
+  namespace __jk_math {                                                               \
+  template <class _A, class _B, class _C, class _D, _IfDual<_A, _B, _C, _D> = 0>      \
+  __device__ auto _name(_A _a, _B _b, _C _c, _D _d) {                                 \
+    return _outer(_inner(Dual<_Real>(_a), _b), _inner(Dual<_Real>(_c), _d));          \
+  }                                                                                   \
+  }                                                                                   \
+  __JK_EXPORT(_name)
+__JK_OF_FOUR(norm4d, hypot, hypot)
+__JK_OF_FOUR(norm4df, hypotf, hypotf)
+__JK_OF_FOUR(rnorm4d, rhypot, hypot)
+__JK_OF_FOUR(rnorm4df, rhypotf, hypotf)
+
+namespace std {
+template <class _A, class _B, class _C, __jk_dual::_IfDual<_A, _B, _C> = 0>
+__device__ auto lerp(_A _a, _B _b, _C _t) { return _a + _t * (_b - _a); }
+}  // namespace std
