@@ -11,7 +11,7 @@ import numpy as np
 import jaxkern as jk
 
 BINS = 256
-BLOCK = 512
+BLOCK = 1024
 
 cu = jk.Module(
     r"""
@@ -45,7 +45,7 @@ def reference(values: jax.Array) -> jax.Array:
 @jk.op(reference=reference)
 def histogram(values: jax.Array) -> jax.Array:
     """How often each of 0 to 255 occurs in an int32 array. Other values are not counted."""
-    blocks = min(-(-values.size // (4 * BLOCK)), 4 * jk.device().multiprocessors)
+    blocks = min(-(-values.size // (4 * BLOCK)), 2 * jk.device().multiprocessors)
     return cu.histogram(blocks, BLOCK)(values, values.size, jk.out((BINS,), fill=0))
 
 

@@ -13,7 +13,7 @@ import jaxkern as jk
 
 cu = jk.Module(r"""
 // A thread loads this many steps before it uses one, to keep enough loads in flight.
-constexpr int kChunk = 16;
+constexpr int kChunk = 8;
 
 __global__ void forward(const float* a, const float* b, float* h,
                         size_t batch, int steps, size_t width) {

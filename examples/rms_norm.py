@@ -55,7 +55,7 @@ void forward(const Pack* x, const Pack* weight, float eps, Pack* y) {
 }
 
 // A block takes many rows, and writes their share of the weight's gradient to its row of `dw`.
-__global__ __launch_bounds__(BLOCK)
+__global__ __launch_bounds__(BLOCK, RESIDENT)
 void backward(const Pack* x, const Pack* weight, const Pack* dy, float eps, size_t rows,
               Pack* dx, float* dw) {
   Pack xs[kHeld], ws[kHeld], dys[kHeld];
@@ -88,11 +88,12 @@ void backward(const Pack* x, const Pack* weight, const Pack* dy, float eps, size
 """)
 
 
-def specialise(width: int, held: int) -> tuple[jk.Module, int]:
-    """The kernels for rows of that width, and their block, at about `held` packs a thread."""
+def specialise(width: int, held: int) -> tuple[jk.Module, int, int]:
+    """Kernels that hold about `held` packs a thread, their block, and blocks a multiprocessor."""
     pack = math.gcd(width, 8)
     block = 32 * min(math.ceil(width / (32 * held * pack)), 32)
-    return cu.define(WIDTH=width, PACK=pack, BLOCK=block), block
+    resident = max(768 // max(block, 64), 1)  # Leaves a thread the 80 registers that it needs.
+    return cu.define(WIDTH=width, PACK=pack, BLOCK=block, RESIDENT=resident), block, resident
 
 
 def reference(x: jax.Array, weight: jax.Array, eps: float = 1e-6) -> jax.Array:
@@ -110,7 +111,7 @@ def rms_norm(x: jax.Array, weight: jax.Array, eps: float = 1e-6) -> jax.Array:
         raise ValueError(f"x and weight must be bfloat16[..., width] and [width], got {got}.")
     if not x.size:
         return x
-    kernels, block = specialise(weight.size, held=2)
+    kernels, block, _ = specialise(weight.size, held=4)
     return kernels.forward(x.size // weight.size, block)(x, weight, eps, jk.out(x))
 
 
@@ -118,9 +119,9 @@ def backward(saved: tuple[jax.Array, ...], dy: jax.Array, eps: float) -> tuple[j
     x, weight = saved
     if not x.size:
         return dy, jnp.zeros_like(weight)
-    kernels, block = specialise(weight.size, held=1)
+    kernels, block, resident = specialise(weight.size, held=2)
     rows = x.size // weight.size
-    blocks = min(rows, 2 * jk.device().multiprocessors)
+    blocks = min(rows, resident * jk.device().multiprocessors)
     shares = jk.out((blocks, weight.size))
     dx, dw = kernels.backward(blocks, block)(x, weight, dy, eps, rows, jk.out(x), shares)
     return dx, dw.sum(axis=0).astype(weight.dtype)

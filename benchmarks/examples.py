@@ -1,0 +1,175 @@
+"""The example kernels against the fastest plain JAX that we found, and against a copy.
+
+A row whose rival is a copy gives the time in which `copy_bandwidth` moves the bytes that the work
+cannot avoid: each input read once and each output written once. Rivals must give our results.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental import sparse
+
+from benchmarks.harness import Row, copy_bandwidth, race
+from examples import farthest_points, histogram, recurrence, rms_norm, spiking
+
+NEEDS = "gpu"
+
+Function = Callable[..., Any]
+
+
+def run() -> Iterator[Row]:
+    for rows in (_recurrence, _histogram, _farthest_points, _spiking, _rms_norm):
+        yield from rows()
+
+
+def _recurrence(shape: tuple[int, ...] = (16, 2048, 4096)) -> Iterator[Row]:
+    a, b, dh = _uniform(3, shape)
+    name, rival = f"Gated recurrence {shape}", "`associative_scan`"
+
+    ours, plain = _race((a, b), recurrence.recurrence, _associative)
+    yield _against_copy(f"{name}, forward", ours, 3 * a.nbytes, 0.85)
+    yield Row(f"{name}, forward", ours, rival, plain, 2.5)
+
+    # The rival is a second scan, written by hand, which beats differentiating the first.
+    def backward(a: jax.Array, h: jax.Array, dh: jax.Array) -> tuple[jax.Array, jax.Array]:
+        db = _associative(jnp.pad(a[:, 1:], ((0, 0), (0, 1), (0, 0))), dh, reverse=True)
+        return db * jnp.pad(h[:, :-1], ((0, 0), (1, 0), (0, 0))), db
+
+    args = a, recurrence.recurrence(a, b), dh
+    ours, plain = _race(args, lambda a, h, dh: recurrence.backward((a, h), dh), backward)
+    yield _against_copy(f"{name}, backward", ours, 5 * a.nbytes, 0.85)
+    yield Row(f"{name}, backward", ours, rival, plain, 2.5)
+
+
+def _associative(a: jax.Array, b: jax.Array, reverse: bool = False) -> jax.Array:
+    def compose(first: Any, second: Any) -> tuple[jax.Array, jax.Array]:
+        return first[0] * second[0], second[0] * first[1] + second[1]
+
+    return jax.lax.associative_scan(compose, (a, b), reverse, axis=1)[1]
+
+
+def _histogram(power: int = 27, copies: int = 1024) -> Iterator[Row]:
+    def private(values: jax.Array) -> jax.Array:
+        """Neighbours count in different copies, which is many times as fast as `bincount`."""
+        counts = jnp.zeros((copies, histogram.BINS), jnp.int32)
+        bins = counts.at[jnp.arange(values.size) % copies, values]
+        return bins.add(1, mode="drop", wrap_negative_indices=False).sum(axis=0)
+
+    values = (_uniform(1, (2**power,))[0] * histogram.BINS).astype(jnp.int32)
+    ours, plain = _race((values,), histogram.histogram, private, tolerance=0)
+    name = f"256-bin histogram of 2^{power} values"
+    yield _against_copy(name, ours, values.nbytes, 0.85)
+    yield Row(name, ours, f"scatter into {copies} copies", plain)
+
+
+def _farthest_points(clouds: int = 32, n: int = 8192, count: int = 1024) -> Iterator[Row]:
+    def unrolled(points: jax.Array) -> jax.Array:
+        axes = points.T
+
+        def choose(nearest: jax.Array, _: None) -> tuple[jax.Array, jax.Array]:
+            index = jnp.argmax(nearest)
+            x, y, z = (axes - axes[:, index, None]) ** 2
+            return jnp.minimum(nearest, x + y + z), index
+
+        return jax.lax.scan(choose, jnp.full(n, jnp.inf), length=count, unroll=32)[1]
+
+    # Whole coordinates make distances exact, so that both must choose the same points.
+    points = jnp.floor(_uniform(1, (clouds, n, 3))[0] * 1024)
+    kernel = functools.partial(farthest_points.farthest_points, count=count)
+    ours, plain = _race((points,), jax.vmap(kernel), jax.vmap(unrolled), tolerance=0)
+    name = f"Farthest-point sampling, {count} of {clouds} x {n}, by `vmap`"
+    yield Row(name, ours, "unrolled `lax.scan`", plain, 5)
+
+
+def _spiking(n: int = 100_000, fan_out: int = 500, steps: int = 20) -> Iterator[Row]:
+    """cuSPARSE is fastest on the transposed matrix, so it is given that, at no cost."""
+    weights, wiring, transposed, inputs = _network(n, fan_out, steps)
+
+    def by_events(weights: jax.Array, wiring: Any, inputs: jax.Array) -> jax.Array:
+        return spiking.simulate(lambda spikes: spiking.deliver(spikes, weights, wiring), inputs)
+
+    def by_rows(weights: jax.Array, wiring: Any, inputs: jax.Array) -> jax.Array:
+        matrix = sparse.CSR((weights, wiring[1], wiring[0]), shape=(n, n))
+        return spiking.simulate(functools.partial(sparse.csr_matvec, matrix), inputs)
+
+    def gradient(network: Function) -> Function:
+        return jax.grad(lambda *args: network(*args).sum())
+
+    order, *sources = transposed
+    args = (weights, wiring, inputs), (weights[order], sources, inputs)
+    name = f"Spiking network, {n:,} neurons x {fan_out} synapses, 1% active, {steps} steps"
+    for part, wrap in (("forward", lambda f: f), ("with its gradient", gradient)):
+        calls = _compile((wrap(by_events), args[0]), (wrap(by_rows), args[1]))
+        found, expected = (call() for call in calls)
+        if part == "forward":
+            assert 0.009 < found[1:].mean() < 0.011
+        _require_close(found if part == "forward" else found[order], expected, 1e-4)
+        ours, plain = race(*calls, rounds=5)
+        yield Row(f"{name}, {part}", ours, "`jax.experimental.sparse`", plain, 5)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _network(n: int, fan_out: int, steps: int) -> tuple[Any, ...]:
+    """Weak random synapses with sorted targets, and inputs that make 1% of neurons spike."""
+    strengths, places = _uniform(2, (n, fan_out))
+    band = n // fan_out
+    targets = (jnp.arange(fan_out) * band + (places * band).astype(jnp.int32)).ravel()
+    rows, order = jnp.arange(n + 1), jnp.argsort(targets)
+    transposed = order, jnp.searchsorted(targets[order], rows), order // fan_out
+    inputs = 2 * (_uniform(1, (steps, n))[0] < 0.01).astype(jnp.float32)
+    return 0.02 * (strengths.ravel() - 0.5), (rows * fan_out, targets), transposed, inputs
+
+
+def _rms_norm(shape: tuple[int, ...] = (32768, 4096)) -> Iterator[Row]:
+    x, dy = ((array - 0.4).astype(jnp.bfloat16) for array in _uniform(2, shape))
+    weight, name = x[0] + 1, f"RMS norm, bfloat16 {shape}"
+    forward = rms_norm.rms_norm, rms_norm.reference
+    backward = [lambda x, w, dy, f=f: jax.vjp(f, x, w)[1](dy) for f in forward]
+    for part, functions, args, arrays in (
+        ("forward", forward, (x, weight), 2),
+        ("backward", backward, (x, weight, dy), 3),
+    ):
+        ours, plain = _race(args, *functions, tolerance=2**-8)
+        yield _against_copy(f"{name}, {part}", ours, arrays * x.nbytes)
+        yield Row(f"{name}, {part}", ours, "XLA", plain, 1)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1))
+def _uniform(count: int, shape: tuple[int, ...]) -> list[jax.Array]:
+    return [jax.random.uniform(jax.random.key(seed, impl="rbg"), shape) for seed in range(count)]
+
+
+def _against_copy(name: str, seconds: float, size: int, target: float | None = None) -> Row:
+    return Row(name, seconds, "copying as many bytes", size / copy_bandwidth(), target)
+
+
+def _race(args: Any, ours: Function, rival: Function, tolerance: float = 1e-5) -> list[float]:
+    calls = _compile((ours, args), (rival, args))
+    _require_close(*(call() for call in calls), tolerance)
+    return race(*calls)
+
+
+def _compile(*jobs: tuple[Function, Any]) -> list[Callable[[], Any]]:
+    def bind(function: Function, args: Any) -> Callable[[], Any]:
+        return functools.partial(jax.jit(function).lower(*args).compile(), *args)
+
+    with ThreadPoolExecutor() as pool:
+        return list(pool.map(bind, *zip(*jobs, strict=True)))
+
+
+def _require_close(found: Any, expected: Any, tolerance: float) -> None:
+    for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
+        error = _relative_error(a, b)
+        assert error <= tolerance, f"The results differ by {error} of their norm."
+
+
+@jax.jit
+def _relative_error(found: jax.Array, expected: jax.Array) -> jax.Array:
+    expected = expected.astype(jnp.float32)
+    return jnp.linalg.norm((found - expected).ravel()) / jnp.linalg.norm(expected.ravel())
