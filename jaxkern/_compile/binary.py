@@ -179,7 +179,7 @@ class BinaryFunction(Function):
         names = {symbol: demangle(symbol) for symbol in sizes}
         symbols = [name] if name in sizes else _lookup(name, names, "variables")
         if len(symbols) != 1:
-            own = sorted(str(n) for n in names.values() if not n.base.startswith(("$", "__")))
+            own = sorted(str(names[symbol]) for symbol in sizes if not mangling.is_internal(symbol))
             raise ArgumentError(
                 f"{self.unit.code.label} has no __constant__ or __device__ variable `{name}` to "
                 f"fill. It has: {', '.join(own) or 'none'}."

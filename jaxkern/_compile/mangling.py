@@ -48,6 +48,11 @@ def parse(text: str) -> Name:
     return Name(join(base), items.get("<", ()), items.get("("))
 
 
+def is_internal(symbol: str) -> bool:
+    """Whether a variable is the compiler's or a library's, and so not the user's."""
+    return demangle(symbol).base.startswith(("$", "__", "cuda::", "thrust::", "vtable"))
+
+
 def canonical(text: str) -> str:
     """A type or a template argument, without the differences that make none to a launch."""
     text = re.sub(r"\b(\d+)[ul]+\b|\([\w ]+\) ?(?=-?\d)", r"\1", text, flags=re.IGNORECASE)

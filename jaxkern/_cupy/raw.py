@@ -12,7 +12,7 @@ from jaxkern._compile import cubin
 from jaxkern._compile.base import Compiled, DType, Function, Hint, Unit
 from jaxkern._compile.binary import BinaryUnit
 from jaxkern._compile.images import File
-from jaxkern._compile.mangling import demangle
+from jaxkern._compile.mangling import demangle, is_internal
 from jaxkern._compile.unit import from_text
 from jaxkern._errors import ArgumentError
 from jaxkern._launch import driver
@@ -115,4 +115,4 @@ def _input_variables(compiled: Compiled) -> Sequence[str]:
         return analysis.input_variables(compiled.ptx, compiled.symbol)
     assert compiled.cubin is not None
     symbols = cubin.read(compiled.cubin, compiled.name).variables
-    return [symbol for symbol in symbols if not symbol.startswith(("$", "__"))]
+    return [symbol for symbol in symbols if not is_internal(symbol)]

@@ -1,0 +1,94 @@
+"""`jaxkern compile`: all the kernels of a file in one image."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from jaxkern._compile import probe, tile
+from jaxkern._compile.program import Program
+from jaxkern._compile.unit import SourceFunction, SourceUnit, from_file
+from jaxkern._errors import CompileError
+from jaxkern._launch.device import device, real_arch
+from jaxkern._module import module_of
+from jaxkern._options import current
+
+
+def run(
+    path: str, output: str | None, as_ptx: bool, names: Sequence[str], flags: Sequence[str]
+) -> None:
+    suffix = Path(output or "").suffix
+    if suffix == ".fatbin":
+        raise CompileError("jaxkern writes a cubin or PTX. NVIDIA's fatbinary bundles several.")
+    is_virtual = (current().arch or "").startswith("compute")
+    as_ptx = as_ptx or suffix == ".ptx" or (is_virtual and suffix != ".cubin")
+    target = Path(output or Path(path).stem + (".ptx" if as_ptx else ".cubin"))
+    unit, arch = from_file(path, options=flags), target_arch()
+    if target.exists() and target.samefile(path):
+        raise CompileError(f"The output {target} would overwrite the source. Name another.")
+    functions, templates = kernels(unit, arch, names)
+    for name in templates:
+        print(f"{name} is a template: name instances with --kernel '{name}<...>'.", file=sys.stderr)
+    image = whole(unit, arch, functions, templates, as_ptx)
+    target.write_bytes(image)
+    print(f"Wrote {target}: {'PTX' if as_ptx else 'a cubin'} for {arch}, {len(image):,} bytes")
+
+
+def target_arch() -> str:
+    """A named architecture starts no backend."""
+    return real_arch(current().arch or device().arch)
+
+
+def kernels(
+    unit: SourceUnit, arch: str, names: Sequence[str]
+) -> tuple[list[SourceFunction], list[str]]:
+    """The kernels of those names, or else all; and apart, the names of templates and overloads."""
+    functions, open_ended = [], []
+    for name in names or unit.source.scan(arch).functions:
+        module_of(unit)[name]  # It explains an unknown name.
+        function = unit.function(name)
+        assert function is not None
+        if names and not function.is_kernel:
+            raise CompileError(f"{name} is a __device__ function, not a kernel.")
+        if names or (function.is_kernel and function.head and not function.head.template):
+            functions.append(function)
+        elif function.is_kernel:
+            open_ended.append(name)
+    if not functions and not open_ended:
+        whole(unit, arch, [], [], as_ptx=True)  # A faulty file has more to say.
+    return functions, open_ended
+
+
+def whole(
+    unit: SourceUnit,
+    arch: str,
+    functions: Sequence[SourceFunction],
+    others: Sequence[str],
+    as_ptx: bool,
+) -> bytes:
+    """The image of `functions`, and of what the source itself instantiates of `others`."""
+    tiled = [function.name for function in functions if function.is_tile]
+    if tiled and (as_ptx or len(tiled) < len(functions)):
+        raise CompileError(
+            f"{tiled[0]} is a Tile kernel, which has no PTX and shares a cubin only with its like."
+            "\n  Write a cubin, and choose its kernels with --kernel."
+        )
+    assembler = tile.assembler() if tiled else None
+    expressions = [function.expression for function in functions]
+    variables = unit.source.scan(arch).variables
+    program = Program(unit.source, arch, " ".join((*expressions, *others, *variables)))
+    result = program.run(expressions, ["TileIR"] if tiled else ["PTX", "CUBIN"])
+    if not result.ok:
+        raise program.failure(result, f"compile {unit.source.tree.main.label}")
+    if log := program.log(result):
+        print(log, file=sys.stderr)
+    if assembler:
+        return tile.assemble(assembler, result.outputs["TileIR"], arch, tiled[0])[0]
+    ptx = probe.strip(result.outputs["PTX"].rstrip(b"\0").decode(errors="replace"))
+    if ".entry" not in ptx:
+        raise CompileError(
+            f"{unit.source.tree.main.label} gives no kernel.\n"
+            "  It needs a __global__ function, or an instance of one that is a template."
+        )
+    return ptx.encode() if as_ptx else result.outputs["CUBIN"]

@@ -1,0 +1,121 @@
+"""`jaxkern doctor`: what is installed and where, whether a launch works, and what to fix."""
+
+from __future__ import annotations
+
+import functools
+import importlib.metadata
+import platform
+import tempfile
+import textwrap
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import jax
+import numpy as np
+
+import jaxkern
+from jaxkern._compile import cache, tile, toolchain
+from jaxkern._errors import ToolchainError
+from jaxkern._launch import driver, registry
+
+_PACKAGES = ("jax", "jaxlib", "cuda-bindings", "pyelftools")
+_SOURCE = """
+__global__ void scale(const float* x, float a, float* y) { y[threadIdx.x] = a * x[threadIdx.x]; }
+"""
+
+Check = Callable[[], str]
+
+
+def run() -> int:
+    """Prints a line for each check. Having no GPU, or no optional part, is no problem."""
+    problems = 0
+    for name, check, is_needed in _checks():
+        try:
+            mark, text = "ok", check()
+        except Exception as error:  # Any of them is a finding.
+            is_problem = is_needed or not isinstance(error, ToolchainError)
+            mark, text = "PROBLEM" if is_problem else "absent", str(error) or repr(error)
+            problems += is_problem
+        print(f"{mark:<8}{name:<15}{textwrap.indent(text, ' ' * 23).lstrip()}", flush=True)
+    print(f"\nProblems to fix: {problems}" if problems else "\nNo problems found.")
+    return int(problems > 0)
+
+
+def version(package: str) -> str:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return "not installed"
+
+
+def _checks() -> Iterator[tuple[str, Check, bool]]:
+    """The name of each, what runs it, and whether jaxkern needs it."""
+    yield "jaxkern", lambda: f"{version('jaxkern')} at {Path(jaxkern.__file__).parent}", True
+    yield "Python", platform.python_version, True
+    for package in _PACKAGES:
+        yield package, functools.partial(_installed, package), True
+    yield "extension", lambda: registry.native().__file__, True
+    for name, found in toolchain.report().items():
+        yield name, functools.partial(_reported, found), True
+    yield "Tile", tile.assembler, False
+    yield "driver", _driver, False
+    yield "devices", _devices, True
+    yield "cache", _cache, True
+    yield "test launch", _launch, True
+
+
+def _installed(package: str) -> str:
+    if (found := version(package)) == "not installed":
+        raise ToolchainError(f"Not installed. Run: pip install {package}")
+    return found
+
+
+def _reported(found: str | ToolchainError) -> str:
+    if isinstance(found, ToolchainError):
+        raise found
+    return found
+
+
+def _driver() -> str:
+    try:
+        number, count = driver.call("cuDriverGetVersion"), driver.call("cuDeviceGetCount")
+    except ToolchainError:
+        raise ToolchainError("No NVIDIA driver with a GPU: kernels run on the CPU.") from None
+    text = f"CUDA {number // 1000}.{number % 1000 // 10}, GPUs: {count}"
+    if number // 1000 < (needed := toolchain.major_version()):
+        raise RuntimeError(
+            f"{text}\nThe compiler is of CUDA {needed}. Upgrade the driver, or install the "
+            f"packages of CUDA {number // 1000}."
+        )
+    if jax.default_backend() != "gpu" and "cpu" not in (jax.config.jax_platforms or ""):
+        raise RuntimeError(f"{text}\nJAX does not use them. Run: pip install 'jax[cuda{needed}]'")
+    return text
+
+
+def _devices() -> str:
+    devices = jax.local_devices()
+    return f"{len(devices)} x {devices[0].device_kind}; the target is {jaxkern.device()}"
+
+
+def _cache() -> str:
+    folder = cache.directory()
+    try:
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise ToolchainError(
+            f"Cannot write to {folder} ({error.strerror}), so every process compiles anew.\n"
+            "Set JAXKERN_CACHE_DIR to a folder that can be written."
+        ) from None
+    return f"{len(cache.entries())} entries in {folder}"
+
+
+def _launch() -> str:
+    """A traced scalar under vmap, which on a GPU takes ptxas too."""
+    scale = jaxkern.Module(_SOURCE).scale(1, 8)
+    x, factors = np.arange(8, dtype=np.float32), np.float32([2, 3])
+    y = jax.jit(jax.vmap(lambda a: scale(x, a, jaxkern.out(x))))(factors)
+    if not np.array_equal(y, np.outer(factors, x)):
+        raise RuntimeError(f"It gave {y} in place of {np.outer(factors, x)}. Please report this.")
+    where = "GPU" if jax.default_backend() == "gpu" else "CPU's interpreter"
+    return f"ran on the {where}, under jit and vmap"
