@@ -165,8 +165,8 @@ class Kernel:
 
     @property
     def ptr(self) -> int:
-        """The `CUfunction` on the default device, valid while this kernel or its module lives."""
-        return int(self._loaded().function())
+        """The `CUfunction` on the default device, valid while this number or its module lives."""
+        return self._loaded().handle()
 
     @property
     def attributes(self) -> Attributes:

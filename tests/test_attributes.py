@@ -56,7 +56,7 @@ def test_attributes_are_the_drivers():
     assert attributes.const_size_bytes == 40
     assert attributes.binary_version == jk.device().capability
     for name, value in list(dataclasses.asdict(attributes).items())[:16]:
-        number = CUfunction_attribute[f"CU_FUNC_ATTRIBUTE_{name.upper()}"]
+        number = getattr(CUfunction_attribute, f"CU_FUNC_ATTRIBUTE_{name.upper()}")
         assert value == ask_driver("cuFuncGetAttribute", number, cu.staged.ptr)
     with pytest.raises(AttributeError):
         attributes.num_regs = 1
@@ -125,3 +125,44 @@ def test_ptr_is_launched_through_cuda_bindings():
     )
     ask_driver("cuCtxSynchronize")
     np.testing.assert_array_equal(y, normal(32) + normal(32)[::-1])
+
+
+def test_the_register_limit_is_known_for_a_named_architecture():
+    x = np.ones(100, np.float32)
+    message = r"1024 threads of 1\d\d registers each.*allow (384|512) threads"
+    with jk.options(arch="sm_86"), pytest.raises(jk.LaunchError, match=message):
+        jax.eval_shape(lambda: cu.hungry(1, 1024)(x, jk.out(1024)))
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"num_regs": 32}, "`num_regs` is read-only. These can be set: max_dynamic"),
+        ({"carveout": 32}, "`carveout` is no function attribute"),
+        ({"preferred_shared_memory_carveout": 101}, "must be -1 to 100, but got 101"),
+        ({"preferred_shared_memory_carveout": 0.5}, "takes an int, but got 0.5"),
+        ({"max_dynamic_shared_size_bytes": -1}, "must be 0 to"),
+        ({"max_dynamic_shared_size_bytes": 300_000}, r"is 300000, but \w+ allows \d+ bytes"),
+        ({"required_cluster_width": 17}, "must be 1 to 16, but got 17"),
+    ],
+)
+def test_a_bad_setting_is_refused_at_once(values, message):
+    with pytest.raises(jk.Error, match=message):
+        cu.staged.with_attributes(**values)
+
+
+def test_a_launch_must_fit_the_limit_that_was_set_and_that_of_the_target():
+    x, most = normal(32), jk.device().max_shared
+    with pytest.raises(jk.LaunchError, match=r"shared=256 bytes is more than .* of 128"):
+        staged(cu.staged.with_attributes(max_dynamic_shared_size_bytes=128), x, 256)
+    with pytest.raises(jk.LaunchError, match=f"{most} dynamic and 1024 static.*allows {most}"):
+        staged(cu.staged.with_attributes(max_dynamic_shared_size_bytes=most), x, 256)
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize(
+    "ask", [lambda k: k.attributes, lambda k: k.ptr, lambda k: k.occupancy(32)]
+)
+def test_what_only_the_driver_knows_says_that_it_needs_a_gpu(ask):
+    with pytest.raises(jk.ToolchainError, match="needs a GPU"):
+        ask(cu.staged)

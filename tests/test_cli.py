@@ -52,7 +52,7 @@ def test_compile_writes_every_kernel_and_they_run(cli, name):
 
 
 def test_compile_takes_an_architecture_and_template_instances(cli):
-    cli("compile k.cu --arch sm_90a -D VALUE=1 --kernel one<float> --kernel one<char>")
+    cli("compile -D VALUE=1 k.cu --arch sm_90a --kernel one<float> --kernel one<char>")
     text = cli("inspect k.cubin")
     assert text.startswith("Cubin for sm_90a")
     assert "one<float>(float*)" in text

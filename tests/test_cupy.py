@@ -32,7 +32,7 @@ template <class T, int N> __global__ void power(const T* x, T* y) {
 }
 }
 """
-OPTIONS = ("-DFACTOR=2", "--std=c++14")
+OPTIONS = ("-DFACTOR=2", "--std=c++17")
 NAMES = ["ns::power<float, 2>", "ns::power<complex<float>, 3>"]
 raw = cupy.RawModule(code=SOURCE, options=OPTIONS, name_expressions=NAMES)
 cu = jk.from_cupy(raw)

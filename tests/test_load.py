@@ -4,6 +4,7 @@ import functools
 import random
 import subprocess
 import sys
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -314,3 +315,19 @@ def test_a_foreign_file_is_named_as_such(image, message):
 def test_relocatable_code_is_refused(build):
     with pytest.raises(jk.CompileError, match=r"(?s)relocatable.*-dlink"):
         jk.load(build("cubin", flags=("--compile-only",)))
+
+
+def test_the_manual_s_driver_program_builds_and_runs_a_cubin_where_there_is_a_gpu(tmp_path):
+    page = (Path(__file__).parent.parent / "docs/binaries.md").read_text()
+    (tmp_path / "main.cc").write_text(page.split("```cpp\n")[1].split("```")[0])
+    run = functools.partial(subprocess.run, cwd=tmp_path, check=True, text=True)
+    folders = [f"-I{folder}" for folder in toolchain.headers().folders]
+    run(["c++", "-c", "-Wall", "-Werror", *folders, "main.cc"])
+    if jax.default_backend() == "gpu":
+        kernel = jk.Module(SOURCE).scale
+        (tmp_path / "k.cubin").write_bytes(kernel.cubin)
+        maps = Path("/proc/self/maps").read_text().split()
+        run(["c++", "main.o", next(path for path in maps if "/libcuda.so" in path)])
+        assert (
+            run(["./a.out", "k.cubin", kernel.symbol], stdout=subprocess.PIPE).stdout == "2 4 6\n"
+        )

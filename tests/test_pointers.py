@@ -1,6 +1,7 @@
 """`Kernel.from_pointer`."""
 
 import ctypes
+import gc
 
 import jax
 import numpy as np
@@ -45,9 +46,10 @@ def test_a_cukernel_runs_with_declarations_and_large_shared_memory():
 
 
 @pytest.mark.gpu
-def test_a_template_instance_runs_with_its_declaration():
+def test_a_template_instance_runs_with_its_declaration_and_outlives_its_module():
     declaration = "template <class T> __global__ void twice(const T* x, T* y);"
-    kernel = jk.Kernel.from_pointer(cu.twice[np.int32].ptr, declarations=declaration)
+    kernel = jk.Kernel.from_pointer(jk.Module(SOURCE).twice[np.int32].ptr, declarations=declaration)
+    gc.collect()
     x = np.arange(32, dtype=np.int32)
     np.testing.assert_array_equal(kernel(1, 32)(x, jk.out(32)), 2 * x)
 

@@ -29,7 +29,8 @@ def run(
         raise CompileError(f"The output {target} would overwrite the source. Name another.")
     functions, templates = kernels(unit, arch, names)
     for name in templates:
-        print(f"{name} is a template: name instances with --kernel '{name}<...>'.", file=sys.stderr)
+        note = f"{name} is a template or overloaded: only what the file instantiates is compiled."
+        print(f"{note} Choose others with --kernel '{name}<...>'.", file=sys.stderr)
     image = whole(unit, arch, functions, templates, as_ptx)
     target.write_bytes(image)
     print(f"Wrote {target}: {'PTX' if as_ptx else 'a cubin'} for {arch}, {len(image):,} bytes")
@@ -78,6 +79,9 @@ def whole(
     expressions = [function.expression for function in functions]
     variables = unit.source.scan(arch).variables
     program = Program(unit.source, arch, " ".join((*expressions, *others, *variables)))
+    for found in list(program.pruner.dropped):
+        if found.is_instantiation and found.is_kernel and found.name in map(_last, others):
+            del program.pruner.dropped[found]
     result = program.run(expressions, ["TileIR"] if tiled else ["PTX", "CUBIN"])
     if not result.ok:
         raise program.failure(result, f"compile {unit.source.tree.main.label}")
@@ -92,3 +96,7 @@ def whole(
             "  It needs a __global__ function, or an instance of one that is a template."
         )
     return ptx.encode() if as_ptx else result.outputs["CUBIN"]
+
+
+def _last(name: str) -> str:
+    return name.rpartition("::")[2]

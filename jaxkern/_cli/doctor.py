@@ -113,7 +113,7 @@ def _cache() -> str:
 def _launch() -> str:
     """A traced scalar under vmap, which on a GPU takes ptxas too."""
     scale = jaxkern.Module(_SOURCE).scale(1, 8)
-    x, factors = np.arange(8, dtype=np.float32), np.float32([2, 3])
+    x, factors = np.arange(8, dtype=np.float32), np.array([2, 3], np.float32)
     y = jax.jit(jax.vmap(lambda a: scale(x, a, jaxkern.out(x))))(factors)
     if not np.array_equal(y, np.outer(factors, x)):
         raise RuntimeError(f"It gave {y} in place of {np.outer(factors, x)}. Please report this.")

@@ -13,7 +13,7 @@ from jaxkern._compile import cache
 from jaxkern._errors import Error
 from jaxkern._options import options
 
-_FLAGS = "Further options, such as -DTILE=64, -Iinclude or --use_fast_math, are read as nvcc's."
+_FLAGS = "Further options, such as --use_fast_math or -maxrregcount=64, are read as nvcc's."
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -38,12 +38,14 @@ def main(argv: Sequence[str] | None = None) -> int:
 def _run(args: argparse.Namespace, flags: Sequence[str]) -> int:
     if args.command == "doctor":
         return doctor.run()
+    if args.command == "cache":
+        _cache("clear" if args.clear else args.action)
+        return 0
+    flags = [*(f"-D{macro}" for macro in args.D), *(f"-I{folder}" for folder in args.I), *flags]
     if args.command == "compile":
         compiling.run(args.file, args.output, args.ptx, args.kernel, flags)
-    elif args.command == "inspect":
-        inspecting.run(args.file, args.kernel, flags)
     else:
-        _cache("clear" if args.clear else args.action)
+        inspecting.run(args.file, args.kernel, flags)
     return 0
 
 
@@ -73,6 +75,8 @@ def _parser() -> argparse.ArgumentParser:
             metavar="NAME",
             help="a kernel of the source, such as 'scale<float>'; may be repeated",
         )
+        each.add_argument("-D", action="append", default=[], metavar="NAME[=VALUE]", help="a macro")
+        each.add_argument("-I", action="append", default=[], metavar="FOLDER", help="for includes")
     store = command("cache", "show, list or clear the cache of compiled kernels")
     store.add_argument("action", nargs="?", choices=("show", "list", "clear"), default="show")
     store.add_argument("--clear", action="store_true", help="the same as the action clear")

@@ -82,6 +82,12 @@ def read_memory(address: Any, size: int) -> bytes:
     return bytes(data)
 
 
+class Handle(int):
+    """The address of a `CUfunction`, which stays loaded as long as this number is held."""
+
+    owner: LoadedKernel
+
+
 class LoadedKernel:
     """A kernel loaded for inspection, apart from the copies that programs launch."""
 
@@ -111,11 +117,17 @@ class LoadedKernel:
                     call("cuFuncSetAttribute", function, which, value)
         return function
 
+    def handle(self) -> Handle:
+        handle = Handle(int(self.function()))
+        handle.owner = self
+        return handle
+
     def attributes(self, numbers: Iterable[int]) -> list[Any]:
         """The value of each `CUfunction_attribute`, or None if it is too new."""
         function = self.function()
         known = {int(which): which for which in api().CUfunction_attribute}
-        with default_context():
+        with self._blaming(), default_context():
+            call("cuFuncGetAttribute", known[0], function)  # Any driver knows this one.
             answers = [n in known and api().cuFuncGetAttribute(known[n], function) for n in numbers]
         return [answer[1] if answer and not answer[0] else None for answer in answers]
 

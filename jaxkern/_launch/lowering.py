@@ -36,6 +36,8 @@ def lower(
             f"{compiled.name} is a function pointer of this process, so it cannot be exported.\n"
             "  Load its cubin or PTX with jk.load, or its source with jk.Module."
         )
+    if compiled.pointer:  # An executable may outlive the kernel, which holds the function's owner.
+        ctx.module_context.add_keepalive(launch.function)
     leading = leading_shapes(binding, [aval.shape for aval in ctx.avals_in], batch)
     pitches = [buffer.nbytes for buffer in binding.buffers]
     if platform == "cuda" and math.prod(batch) > 1:

@@ -25,7 +25,7 @@ class Pointer(Code):
     is_pointer = True
 
     def __init__(self, handle: Any) -> None:
-        self._owner = handle  # CuPy's object keeps its module loaded.
+        self._owner = handle  # CuPy's handles and our own keep their module loaded.
         address = _address(handle)
         with driver.default_context():
             function = _function(address)
@@ -80,8 +80,7 @@ def _function(address: int) -> Any:
 def _no_function(address: int) -> ArgumentError:
     return ArgumentError(
         f"{address:#x} is not a CUfunction or a CUkernel of this process.\n"
-        "  It must be loaded, and a CUfunction must belong to the primary context of JAX's "
-        "default GPU."
+        "  Its module or library must stay loaded."
     )
 
 
