@@ -135,6 +135,15 @@ def test_a_cubin_loads_as_a_tile_kernel_with_its_source_as_declarations(h100):
         jk.load(cu.add.cubin).add(4, 128)(X, X, jk.out(X), np.int32(1000))
 
 
+def test_tiles_that_need_more_shared_memory_than_the_target_has_are_refused(h100):
+    with jk.options(arch="sm_80"):
+        cubin = tile_matmul.cu.matmul[jnp.bfloat16, 128, 128, 128, 1, 1].cubin
+    a, loaded = normal(64, 64, dtype=jnp.bfloat16), jk.load(cubin, declarations=tile_matmul.SOURCE)
+    message = r"its tiles need \d+ bytes of shared memory, but sm_86 allows 101376"
+    with jk.options(arch="sm_86"), pytest.raises(jk.LaunchError, match=message):
+        tile_matmul.matmul(a, a, tile=(128, 128, 128), module=loaded)
+
+
 def test_a_second_module_takes_the_cubin_from_the_disk(h100, tmp_path, monkeypatch):
     monkeypatch.setenv("JAXKERN_CACHE_DIR", str(tmp_path))
     source = "__tile_global__ void put(int* x) { *x = N; }"

@@ -12,7 +12,7 @@ import subprocess
 import tempfile
 from collections.abc import Iterable
 
-from jaxkern._compile import cache, nvrtc, toolchain
+from jaxkern._compile import nvrtc, toolchain
 from jaxkern._compile.flags import Flags
 from jaxkern._errors import CompileError, ToolchainError
 from jaxkern._source.files import File
@@ -95,16 +95,10 @@ def identity(program: str) -> list[int]:
 
 def assemble(program: str, ir: bytes, arch: str, name: str) -> tuple[bytes, str]:
     """The cubin of the kernel `name` for an `arch` such as "sm_90a", and the warnings."""
-    # Rejecting large tiles can take longer than any success, so that is remembered too.
-    entry = cache.entry_name(f"{name}-{arch}", "rejected", ir, identity(program))
-    if (remembered := cache.load(entry)) is not None:
-        raise _rejected(name, arch, remembered.decode())
     cubin, log = _run(program, ir, arch)
     if cubin is not None:
         return cubin, log
     _check_health(program, f"The Tile kernel {name}")
-    if "error" in log:
-        cache.store(entry, log.encode())
     raise _rejected(name, arch, log)
 
 
@@ -148,11 +142,12 @@ def _check_health(program: str, subject: str) -> None:
 
 
 def _rejected(name: str, arch: str, log: str) -> CompileError:
-    advice = "Tiles that are too large are the usual cause."
+    advice = (
+        "The usual cause, which it does not report, is tiles that need more shared memory than a "
+        "block can have. Use smaller tiles."
+    )
     if "--gpu-name" in log:
         advice = "Tile kernels need sm_80 or later, and a tileiras that knows the target."
-    elif re.search(r"shared (data|memory)|smem", log, re.IGNORECASE):
-        advice = "Its tiles need more shared memory than a block can have. Use smaller tiles."
     return CompileError(f"tileiras cannot compile {name} for {arch}.\n{log}\n{advice}")
 
 

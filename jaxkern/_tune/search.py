@@ -56,7 +56,7 @@ def _prepare(trials: Sequence[Trial], workers: int, advance: Advance) -> None:
 
 def _measure(trial: Trial) -> None:
     trial.check()
-    if trial.error is None and trial.seconds is None:
+    if trial.error is None and not trial.recall_time():  # An equal program may just have run.
         for seconds in _race([trial], _SAMPLES, _SECONDS).values():
             trial.keep(seconds)
 

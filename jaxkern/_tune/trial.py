@@ -46,11 +46,10 @@ class Trial:
         with self._recording():
             lowered = self._call.lower(self.config)
             self.key = cache.entry_name("", "", lowered.as_text(), self._call.machine(), _METHOD)
-            self.seconds, verdict = recall(self._time_entry()), recall(self._verdict_entry())
-            if verdict:
+            if verdict := recall(self._verdict_entry()):
                 self.error = verdict
                 return
-            if self.seconds is None:
+            if not self.recall_time():
                 self._run = self._call.compile(lowered)
             if self._expected and verdict is None:
                 with poison.enabled(True):
@@ -67,6 +66,10 @@ class Trial:
     def stopwatch(self) -> Stopwatch:
         self._run = self._run or self._call.compile(self._call.lower(self.config))
         return Stopwatch(self._run, self._call.devices)
+
+    def recall_time(self) -> bool:
+        self.seconds = recall(self._time_entry())
+        return self.seconds is not None
 
     def keep(self, seconds: float) -> None:
         self.seconds = seconds
