@@ -298,6 +298,19 @@ def test_only_a_launch_without_outputs_is_kept_for_its_effect():
     assert run_python(code).stdout.split() == ["x=3"]
 
 
+def test_a_launch_for_its_effect_runs_once_on_a_mesh():
+    code = r"""
+        import jax, jax.numpy as jnp, jaxkern as jk
+        jax.config.update("jax_num_cpu_devices", 2)
+        cu = jk.Module(r'__global__ void say(const int* x, int* y) { printf("x=%d\n", x[3]); }')
+        mesh = jax.make_mesh((2,), ("d",), (jax.sharding.AxisType.Auto,))
+        x = jax.device_put(jnp.arange(4), jax.NamedSharding(mesh, jax.P("d")))
+        jax.jit(lambda x: (cu.say(1, 1)(x, None), cu.say(1, 1)(x + 1, jk.scratch(2)), x))(x)
+        jax.effects_barrier()
+    """
+    assert sorted(run_python(code, env={"JAX_PLATFORMS": "cpu"}).stdout.split()) == ["x=3", "x=4"]
+
+
 def test_integer_outputs_need_no_derivative():
     def f(x):
         return x * cu.bytes(1, 1)(x, jk.out((), jnp.uint8)).astype(jnp.float32)

@@ -70,29 +70,43 @@ def custom_call(
     buffers, results = binding.buffers, binding.results
     aliases = {n: results.index(i) for n, i in enumerate(binding.operands) if i in results}
     stored = [
-        jax.ShapeDtypeStruct((*axes, *_stored_shape(buffer, pitch)), buffer.dtype)
+        (*axes, *_stored_shape(buffer, pitch))
         for buffer, axes, pitch in zip(buffers, leading, pitches, strict=True)
     ]
-    shapes = [aval.shape for aval in (*ctx.avals_in, *ctx.avals_out)]
-    effectful = binding.returns_nothing
-    if shapes == [stored[i].shape for i in (*binding.operands, *results)]:
-        rule = jax.ffi.ffi_lowering(
-            target, operand_output_aliases=aliases, has_side_effect=effectful
-        )
-        return rule(ctx, *operands, **attributes)
+    stored_in = [
+        _with_shape(a, stored[i]) for a, i in zip(ctx.avals_in, binding.operands, strict=True)
+    ]
+    stored_out = [_with_shape(a, stored[i]) for a, i in zip(ctx.avals_out, results, strict=True)]
 
-    def padded_call(*values: jax.Array) -> list[jax.Array]:
-        call = jax.ffi.ffi_call(
-            target,
-            [stored[i] for i in results],
-            input_output_aliases=aliases,
-            has_side_effect=effectful,
-        )
-        pairs = zip(values, binding.operands, strict=True)
-        written = call(*(_store(x, buffers[i], stored[i].shape) for x, i in pairs), **attributes)
-        return [_restore(x, buffers[i], leading[i]) for x, i in zip(written, results, strict=True)]
+    def store(*values: jax.Array) -> list[jax.Array]:
+        return [
+            _store(x, buffers[i], stored[i]) for x, i in zip(values, binding.operands, strict=True)
+        ]
 
-    return mlir.lower_fun(padded_call, multiple_results=True)(ctx, *operands)
+    def restore(*values: jax.Array) -> list[jax.Array]:
+        return [_restore(x, buffers[i], leading[i]) for x, i in zip(values, results, strict=True)]
+
+    call = jax.ffi.ffi_lowering(
+        target, operand_output_aliases=aliases, has_side_effect=binding.returns_nothing
+    )
+    operands = _convert(ctx, store, operands, ctx.avals_in, stored_in)
+    written = call(ctx.replace(avals_in=stored_in, avals_out=stored_out), *operands, **attributes)
+    return _convert(ctx, restore, written, stored_out, ctx.avals_out)
+
+
+def _with_shape(aval: Any, shape: Shape) -> Any:
+    if aval.shape == shape:
+        return aval
+    return aval.update(shape=shape, sharding=aval.sharding.update(spec=jax.P()))
+
+
+def _convert(
+    ctx: Any, function: Any, values: Any, before: Sequence[Any], after: Sequence[Any]
+) -> Any:
+    if list(before) == list(after):
+        return values
+    rule = mlir.lower_fun(function, multiple_results=True)
+    return rule(ctx.replace(avals_in=before, avals_out=after), *values)
 
 
 def _stored_shape(buffer: Buffer, pitch: int) -> Shape:

@@ -102,6 +102,11 @@ def _lower(
             functools.partial(launch_p.bind, launch=launch), ctx.avals_in, batch
         )
         return mlir.lower_fun(each, multiple_results=True)(ctx, *operands)
+    devices = getattr(ctx.module_context.axis_context, "num_devices", 1)
+    if launch.binding.returns_nothing and devices > 1:  # XLA will not place an effect itself.
+        bind = functools.partial(launch_p.bind, launch=launch, batch=batch)
+        once = sharding.on_first_device(bind, ctx.avals_in, ctx.avals_out, devices)
+        return mlir.lower_fun(once, multiple_results=True)(ctx, *operands)
     return lowering.lower(platform, ctx, operands, launch, batch)
 
 

@@ -93,6 +93,34 @@ def per_shard(
     return run
 
 
+def on_first_device(
+    function: Callable[..., Sequence[jax.Array]],
+    operands: Sequence[ShapedArray],
+    results: Sequence[ShapedArray],
+    devices: int,
+) -> Callable[..., Sequence[jax.Array]]:
+    """`function` on whole operands, on one of the program's devices. Its results are not used."""
+    mesh = _mesh(operands)
+    if mesh.empty:
+        mesh = jax.sharding.AbstractMesh((devices,), ("devices",))
+
+    def for_effect(*arrays: jax.Array) -> None:
+        function(*arrays)
+
+    def on_each(*arrays: jax.Array) -> None:
+        is_first = jax.lax.axis_index(mesh.axis_names) == 0
+        jax.lax.cond(is_first, for_effect, lambda *_: None, *arrays)
+
+    def run(*arrays: jax.Array) -> Sequence[jax.Array]:
+        with jax.sharding.use_abstract_mesh(mesh):
+            jax.shard_map(on_each, in_specs=PartitionSpec(), out_specs=None, check_vma=False)(
+                *arrays
+            )
+        return [jax.numpy.zeros(aval.shape, aval.dtype) for aval in results]
+
+    return run
+
+
 def _mesh(avals: Sequence[ShapedArray]) -> Any:
     meshes = (aval.sharding.mesh for aval in avals if not aval.sharding.mesh.empty)
     return next(meshes, jax.sharding.get_abstract_mesh())
