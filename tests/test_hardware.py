@@ -9,6 +9,7 @@ from folding import folded
 from hardware import instructions
 from hardware.corpus import CORPUS
 from hardware.forms import FAMILIES
+from support import gpu_launches
 
 from jaxkern._ptx import analysis
 from jaxkern._ptx.rewrite import Batch
@@ -18,12 +19,7 @@ SEEDS = range(3)
 
 def run_folded(case, operands):
     """One launch of the rewritten kernel, on rows padded to the alignment that its PTX shows."""
-    kernel, launch = case.module[case.name], dict(case.launch)
-    block = np.array(launch.setdefault("block", 256), ndmin=1)
-    grid = np.array(launch.pop("grid", 0) or -(-np.array(launch.pop("threads")) // block), ndmin=1)
-    grid = [*grid.tolist(), 1, 1][:3]
-    if 1 not in grid:
-        return None
+    kernel, grid = case.module[case.name], case.grid()
     dimension = grid.index(1)
     grid[dimension] = len(SEEDS)
     shapes = case.buffers()
@@ -37,7 +33,9 @@ def run_folded(case, operands):
         return np.pad(rows, [(0, 0), (0, lengths[index] - rows.shape[1])])
 
     arguments = case.bind(operands, padded, lambda index: (len(SEEDS), lengths[index]))
-    results = folded(kernel, Batch(dimension, 1, pointers))(grid, **launch)(*arguments, *strides, 0)
+    results = folded(kernel, Batch(dimension, 1, pointers))(
+        grid, case.block, case.launch.get("shared", 0)
+    )(*arguments, *strides, 0)
     return [
         np.asarray(result)[:, : like.size].reshape(-1, *like.shape)
         for result, like in zip(jax.tree.leaves(results), case.expected(0), strict=True)
@@ -53,9 +51,12 @@ def test_a_kernel_matches_numpy_and_its_batches_match_a_loop(name, x64):
         case.check(results, seed)
     stacked = [np.stack(arrays) for arrays in zip(*examples, strict=True)]
     expected = [np.stack(arrays) for arrays in zip(*loop, strict=True)]
-    case.compare(jax.vmap(case.run)(*stacked), expected)
-    if jax.default_backend() == "cpu" and (results := run_folded(case, stacked)):
-        case.compare(results, expected)
+    launches, results = gpu_launches(jax.vmap(case.run), *stacked)
+    case.compare(results, expected)
+    if jax.default_backend() == "gpu":
+        assert launches == (1 if 1 in case.grid() else len(SEEDS))
+    elif 1 in case.grid():
+        case.compare(run_folded(case, stacked), expected)
 
 
 @pytest.mark.parametrize("family", [name for name in FAMILIES if name != "approximations"])

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from folding import folded
-from support import normal
+from support import gpu_launches, normal
 
 import jaxkern as jk
 from jaxkern._compile import cubin
@@ -78,7 +78,9 @@ def test_every_way_of_reading_a_parameter_sees_the_example(name):
     x, a = normal(5, 8), normal(5)
     fields = {"x": x, "y": jk.out(x), **FIELDS[name][2]}
     by_hand = folded(cu[name], batch_of(name), A)((1, 5), 8)(fields, 0.0, a, 32, 32, 4, 0)
-    by_vmap = jax.vmap(lambda x, a: cu[name](1, 8)({**fields, "x": x, "y": jk.out(x)}, a))(x, a)
+    function = jax.vmap(lambda x, a: cu[name](1, 8)({**fields, "x": x, "y": jk.out(x)}, a))
+    launches, by_vmap = gpu_launches(function, x, a)
+    assert launches == (jax.default_backend() == "gpu")
     expected = a[:, None] * x
     np.testing.assert_array_equal(by_hand, expected)
     np.testing.assert_array_equal(by_vmap, expected)

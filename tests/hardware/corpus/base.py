@@ -38,6 +38,14 @@ class Case(NamedTuple):
     tolerance: float  # Against NumPy.
     approximate: bool  # It uses approximate instructions, so backends may differ.
 
+    @property
+    def block(self):
+        return self.launch.get("block", 256)
+
+    def grid(self):
+        sizes = self.launch.get("grid") or -(-np.array(self.launch["threads"]) // self.block)
+        return [*np.atleast_1d(sizes).tolist(), 1, 1][:3]
+
     def arguments(self, seed):
         return self.example(np.random.default_rng(seed))
 
