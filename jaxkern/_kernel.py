@@ -214,8 +214,9 @@ class DeviceFunction:
 
     __module__ = "jaxkern"
 
-    def __init__(self, function: Function) -> None:
+    def __init__(self, function: Function, dispatch: Dispatcher) -> None:
         self._function = function
+        self._dispatch = dispatch
 
     def __repr__(self) -> str:
         return f"<jaxkern.DeviceFunction {self._function.name}>"
@@ -230,7 +231,7 @@ class DeviceFunction:
 
     def __getitem__(self, arguments: Any) -> DeviceFunction:
         """The function with leading template arguments."""
-        return DeviceFunction(_instantiated(self._function, arguments))
+        return DeviceFunction(_instantiated(self._function, arguments), self._dispatch)
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         name = self._function.name

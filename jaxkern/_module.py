@@ -99,10 +99,8 @@ class Module:
             function = state.unit.function(name)
             if function is None:
                 raise UnknownFunction(_unknown(name, state.unit.names()))
-            found = (
-                Kernel(function, state.dispatch) if function.is_kernel else DeviceFunction(function)
-            )
-            state.functions.setdefault(name, found)
+            kind = Kernel if function.is_kernel else DeviceFunction
+            state.functions.setdefault(name, kind(function, state.dispatch))
         return state.functions[name]
 
     def __getattr__(self, name: str) -> Any:

@@ -20,7 +20,8 @@ __device__ float ramp(unsigned i) { return i; }
 __device__ float scalars(size_t i, double a, long long b, bool c, unsigned char d) {
   return (i == 0) * a + (i == 1) * b + (i == 2) * c + (i == 3) * d;
 }
-__device__ void peaks(size_t i, const float2& v, float least, int* count, float2* spare, char* loud) {
+__device__ void peaks(size_t i, const float2& v, float least, int* count, float2* spare,
+                      char* loud) {
   spare[i] = v;
   loud[i] = hypotf(spare[i].x, spare[i].y) > least;
   if (loud[i]) atomicAdd(count + i / 9, 1);
@@ -156,7 +157,9 @@ def test_truncation_reaches_indices_past_32_bits():
 def test_transforms_of_more_than_2_to_the_32_elements_need_no_memory():
     module = jk.Module(r"""
     __device__ float load(size_t i) { return i >> 30; }
-    __device__ void store(size_t i, float2 v, float* y) { if (i % (1 << 30) == 0) y[i >> 30] = v.x; }
+    __device__ void store(size_t i, float2 v, float* y) {
+      if (i % (1 << 30) == 0) y[i >> 30] = v.x;
+    }
     """)
     got = jk.fft.fft(Load(module.load, shape=(5 << 20, 1024)), store=Store(module.store, jk.out(5)))
     assert_close(got, np.arange(5.0) * 1024)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -29,11 +29,18 @@ class Dispatcher:
     """Runs and inspects a module's kernels. What it compiles and loads dies with it."""
 
     def __init__(self) -> None:
-        def launch(static: Launch, *operands: jax.Array) -> list[jax.Array]:
-            return _apply(static, operands)
-
-        self.run = jax.jit(launch, static_argnums=0, inline=True)
+        self.jitted = functools.cache(_jitted)
+        self.run = self.jitted(_apply)
         self.loaded = functools.cache(LoadedKernel)
+
+
+def _jitted(apply: Callable[[Any, Sequence[jax.Array]], Any]) -> Any:
+    """`apply(static, operands)` under jit, as a new function, with which JAX's caches die."""
+
+    def launch(static: Any, *operands: jax.Array) -> Any:
+        return apply(static, operands)
+
+    return jax.jit(launch, static_argnums=0, inline=True)
 
 
 def call(

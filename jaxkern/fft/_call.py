@@ -51,7 +51,8 @@ def transform(name: str, a: Any, s: Any, axes: Any, norm: Any, store: Any) -> An
         _check_store(spec, end)
         operands, outputs = [*operands, *binder.operands], binder.outputs
     static = Transform(spec, load, end, target, origins.current())
-    return outputs(_run(static, *sharding.make_varying(operands)))
+    run = (a if isinstance(a, Load) else store).function._dispatch.jitted(_apply)
+    return outputs(run(static, *sharding.make_varying(operands)))
 
 
 def _as_array(name: str, a: Any) -> jax.Array:
@@ -127,7 +128,7 @@ def _without_callbacks(name: str, x: jax.Array, s: Any, axes: Any, norm: str) ->
     if is_large and len(axes) <= 3 and not any(jax.typeof(x).sharding.spec):
         load = _callback.plain("a", Role.INPUT, x)
         store = _callback.plain("result", Role.OUTPUT, spec.output)
-        (y,) = _run(Transform(spec, load, store, device(), None), x)
+        (y,) = _in_cufft(Transform(spec, load, store, device(), None), [x])
     else:
         y = (
             _in_jax(spec, x)
@@ -137,7 +138,7 @@ def _without_callbacks(name: str, x: jax.Array, s: Any, axes: Any, norm: str) ->
     return jnp.moveaxis(y, last, axes)
 
 
-def _apply(static: Transform, *values: jax.Array) -> Sequence[jax.Array]:
+def _apply(static: Transform, values: Sequence[jax.Array]) -> Sequence[jax.Array]:
     binding = static.buffers
     buffers = [binding.buffers[i] for i in binding.operands]
     sharding.check_whole(repr(static), [buffer.name for buffer in buffers], values)
@@ -151,5 +152,5 @@ def _apply(static: Transform, *values: jax.Array) -> Sequence[jax.Array]:
     return [given[i] if i in given else jnp.zeros(b.shape, b.dtype) for i, b in written]
 
 
-_run = jax.jit(_apply, static_argnums=0, inline=True)
+_in_cufft = jax.jit(_apply, static_argnums=0, inline=True)
 _in_jax = jax.jit(Spec.apply, static_argnums=0, inline=True)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from jaxkern._compile.unit import SourceUnit, from_text
+from jaxkern._compile.unit import SourceFunction, SourceUnit, from_text
 from jaxkern._launch.layout import Layout
 from jaxkern._source.declarations import Role
 from jaxkern._types import Kind
@@ -50,7 +50,7 @@ class Block:
 class Entry:
     """The function `name` for cuFFT. `definitions` follow the user's source, if there is one."""
 
-    unit: SourceUnit | None
+    function: SourceFunction | None
     name: str
     result: str
     parameters: str
@@ -87,8 +87,7 @@ def _entry(end: End, name: str, result: str, value: str, element: str, body: lis
     )
     lines = "".join(f"  {line}\n" for line in body)
     text = f"{element}\n{INLINE} {result} jk_{name}_entry({parameters}) {{\n{lines}}}\n"
-    function = end.callback.function
-    return Entry(function.unit if function else None, name, result, parameters, text)
+    return Entry(end.callback.function, name, result, parameters, text)
 
 
 def _arguments(end: End, size: int, places: Layout, block: Block) -> tuple[list[str], str]:
@@ -123,8 +122,8 @@ def _parts(end: End, k: int, places: Layout, block: Block) -> Iterator[tuple[int
 def _address(end: End, own: int, places: Layout, block: Block) -> str:
     """The address of one of the end's buffers, for the example `jk_example`."""
     buffer = end.first + own
-    base = "(char*)" + ("jk_data" if buffer == end.carried else block.address(buffer))
-    terms = [f"jk_global({base})" if end.callback.binding.buffers[own].nbytes else base]
+    base = "jk_u64(jk_data)" if buffer == end.carried else block.address(buffer)
+    terms = [f"jk_global({base})"]
     for level, stride in enumerate(places.strides[buffer]):
         position = f"jk_example / {math.prod(places.batch[level + 1 :])}u"
         if stride:
@@ -134,29 +133,30 @@ def _address(end: End, own: int, places: Layout, block: Block) -> str:
 
 def images(load: Entry | None, store: Entry | None, arch: str) -> Sequence[bytes]:
     """The LTO IR of both ends. cuFFT links them together, so they may share no symbol."""
-    if not (load and store and load.unit and store.unit):
+    if not (load and store and load.function and store.function):
         units = [entry and _alone(entry) for entry in (load, store)]
-    elif load.unit is store.unit:
+    elif load.function.unit is store.function.unit:
         joint = _alone(load, store.definitions + store.forward("jk_store_entry", "_body"))
         units = [joint, from_text(store.head("_body") + ";" + store.forward("jaxkern_store_body"))]
     else:
-        units = [_alone(load), _in_namespace(store, store.unit, arch)]
+        units = [_alone(load), _in_namespace(store, store.function, arch)]
     return [unit.lto_ir(arch) if unit else b"" for unit in units]
 
 
 def _alone(entry: Entry, more: str = "") -> SourceUnit:
     text = _source.support() + entry.definitions + entry.forward(f"jk_{entry.name}_entry") + more
-    return (entry.unit or from_text("")).surround(after=text)
+    return (entry.function.unit if entry.function else from_text("")).surround(after=text)
 
 
-def _in_namespace(entry: Entry, unit: SourceUnit, arch: str) -> SourceUnit:
+def _in_namespace(entry: Entry, function: SourceFunction, arch: str) -> SourceUnit:
     """The unit with names of its own, since the linker takes equal names for the same thing."""
+    unit = function.unit
     scan = unit.source.scan(arch)
     functions = {
         found.name
         for found in scan.outline.declarations
-        if found.role is Role.FUNCTION and found.qualified_name == found.name != "operator"
-    }
+        if found.role is Role.FUNCTION and found.qualified_name == found.name
+    } - {"operator", function.name}
     before = [f"#include <{header}>" for header in sorted(scan.stream.foreign)]
     # The user's overloads must not hide CUDA's, which may or may not exist.
     before += ["struct jk_none;", *(f"__device__ void {f}(jk_none&);" for f in sorted(functions))]

@@ -33,15 +33,13 @@ static __device__ __forceinline__ jk_to jk_same_bits(jk_from jk_bits) {
   return jk_made.jk_value;
 }
 
-// A word of the argument block. It is constant during a transform, and the compiler may read it
-// once for all the elements of a thread, since this assembly is not volatile.
+// A word of the argument block. It is constant during a transform, so a read-only load lets the
+// assembler fetch it once for all the elements of a thread.
 static __device__ __forceinline__ jk_u64 jk_word(void* jk_block, int jk_k) {
-  jk_u64 jk_bits;
-  asm("ld.global.nc.u64 %0, [%1];" : "=l"(jk_bits) : "l"((jk_u64*)jk_block + jk_k));
-  return jk_bits;
+  return __ldg((const jk_u64*)jk_block + jk_k);
 }
 
-static __device__ __forceinline__ char* jk_global(char* jk_address) {
-  __builtin_assume(__isGlobal(jk_address));
-  return jk_address;
+// An address that the compiler knows to be in global memory.
+static __device__ __forceinline__ char* jk_global(jk_u64 jk_address) {
+  return (char*)__cvta_global_to_generic(jk_address);
 }
