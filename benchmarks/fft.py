@@ -8,7 +8,7 @@ Its rival is the faster of two framings in `jax.numpy`: a gather, and four shift
 side. Its floor is cuFFT's transform of frames that already lie in memory, which moves more bytes.
 
 CuPy runs the same callbacks through cuFFT's JIT interface, with the convolution's scale folded
-into `h`. Temporary memory is XLA's own count, which includes our work area but not that of XLA's FFT.
+into `h`. Temporary memory is XLA's count, which includes our work area but not that of XLA's FFT.
 """
 
 from __future__ import annotations

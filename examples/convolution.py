@@ -1,10 +1,8 @@
 """Circular convolution by FFT, `ifft(fft(x) * h)`, with its gradient.
 
-XLA runs the product and the inverse's scale as passes of their own. Here both happen as cuFFT
-stores its results, so the convolution costs two passes over memory in place of four.
+XLA runs the product and the inverse's scale as passes of their own. Here both happen as the
+forward transform stores its results, so the convolution makes two passes in place of four.
 """
-
-from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -22,9 +20,9 @@ __device__ void multiply(size_t i, float2 v, const float2* h, float2* y) {
 """)
 
 
-def times(transform: Callable[..., jax.Array], x: jax.Array, h: jax.Array) -> jax.Array:
-    """`transform(x) * h`, in one pass."""
-    return transform(x, store=jk.fft.Store(cu.multiply[max(h.size, 1)], h, jk.out(x)))
+def times(h: jax.Array, x: jax.Array) -> jk.fft.Store:
+    """Multiplies a transform of `x` by `h`."""
+    return jk.fft.Store(cu.multiply[max(h.size, 1)], h, jk.out(x))
 
 
 def reference(x: jax.Array, h: jax.Array) -> jax.Array:
@@ -36,14 +34,14 @@ def convolve(x: jax.Array, h: jax.Array) -> jax.Array:
     """Filters the rows of complex64[rows, n] by the frequency response complex64[n]."""
     if x.ndim != 2 or h.shape != x.shape[1:]:
         raise ValueError(f"x must be [rows, n] and h [n], but are {x.shape} and {h.shape}.")
-    return jk.fft.ifft(times(jk.fft.fft, x, h))
+    return jk.fft.ifft(jk.fft.fft(x, norm="forward", store=times(h, x)), norm="forward")
 
 
 def _backward(saved: tuple[jax.Array, jax.Array], g: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Both transforms are symmetric matrices, so transposing only reverses their order."""
     x, h = saved
-    dx = jk.fft.fft(times(jk.fft.ifft, g, h))
-    return dx, times(jk.fft.ifft, g, jk.fft.fft(x)).sum(axis=0)
+    dx = jk.fft.fft(jk.fft.ifft(g, store=times(h, g)))
+    return dx, jk.fft.ifft(g, store=times(jk.fft.fft(x), g)).sum(axis=0)
 
 
 convolve.defvjp(lambda x, h: (convolve(x, h), (x, h)), _backward)

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from fft_support import assert_close, light, signal, wide
+from support import cuda_hlo
 
 import jaxkern as jk
 from jaxkern.fft import Load, Store
@@ -139,6 +140,28 @@ def test_two_modules_keep_their_own_helpers_of_equal_name():
     load, store = both.define(GAIN=2).load, both.define(GAIN=1.5).store
     got = jk.fft.rfft(Load(load, x), store=Store(store, jk.out((2, 5))))
     assert_close(got, 9 * np.abs(np.fft.rfft(wide(x))))
+
+
+@pytest.mark.parametrize("shape", [(2, 8), (2, 4, 8)], ids=["one kernel", "several"])
+def test_a_load_and_a_store_share_c_names_and_global_helpers(shape):
+    module = jk.Module(r"""
+    #include <cuda_fp16.h>
+    __device__ float rounded(float x) { return __half2float(__float2half(x)); }
+    extern "C" {
+    __constant__ float two = 2;
+    __device__ float doubled(float x) { return two * x; }
+    __device__ float load(size_t i, const float* x) { return doubled(::rounded(x[i])); }
+    }
+    extern "C" __device__ void store(size_t i, float2 v, float* y) { y[i] = doubled(v.y); }""")
+
+    def f(x):
+        store = Store(module.store, jk.out(shape))
+        return jk.fft.fftn(Load(module.load, x), shape[1:], store=store)
+
+    x = signal(*shape, dtype=np.float32)
+    assert "jaxkern_fft" in cuda_hlo(f, x)
+    expected = np.fft.fftn(wide(x.astype(np.float16)), axes=range(1, len(shape)))
+    assert_close(f(x), 4 * expected.imag)
 
 
 def test_the_users_macros_do_not_disturb_the_generated_code():

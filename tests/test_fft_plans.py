@@ -61,6 +61,27 @@ def test_an_export_runs_awkward_lengths_unfused_and_warns_once():
     assert len(caught) == 1 and "jaxkern_fft_v1" not in f.mlir_module()
 
 
+def test_a_store_that_cannot_be_linked_runs_unfused_and_warns():
+    module = jk.Module(
+        READ
+        + r"""
+    #include <cuda/std/limits>
+    struct Unit {};
+    template <> struct cuda::std::numeric_limits<Unit> { static constexpr int digits = 3; };
+    __device__ void store(size_t i, float2 v, float* y) {
+      y[i] = v.x * cuda::std::numeric_limits<Unit>::digits;
+    }"""
+    )
+
+    def f(x):
+        return jk.fft.rfft(Load(module.read, x), store=Store(module.store, jk.out(5)))
+
+    x = signal(8, dtype=np.float32)
+    with pytest.warns(UserWarning, match="unfused.*does not compile in a namespace"):
+        unfused = exported(f, x, platforms=("cpu", "cuda"))
+    assert_close(unfused.call(x), 3 * np.fft.rfft(wide(x)).real)
+
+
 @pytest.mark.gpu
 def test_a_length_that_cufft_refuses_warns_once():
     if jaxkern._native.cufft_version() >= 12400:

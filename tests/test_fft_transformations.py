@@ -143,7 +143,7 @@ def test_other_sharded_axes_need_shard_map_only_with_callbacks():
 
 
 @pytest.mark.parametrize("rows", [2, 4096], ids=["small", "large"])
-@pytest.mark.parametrize(("name", "n"), [("ifft", 500), ("rfft", 525), ("irfft", 1024)])
+@pytest.mark.parametrize(("name", "n"), [("ifft", 500), ("rfft", 1024), ("irfft", 1024)])
 def test_without_callbacks_derivatives_are_those_of_jax_numpy(name, n, rows):
     x = signal(rows, 512, dtype=np.float32 if name == "rfft" else np.complex64)
 
@@ -153,9 +153,12 @@ def test_without_callbacks_derivatives_are_those_of_jax_numpy(name, n, rows):
             return getattr(module, name)(x, n, norm="ortho")
 
         y, tangent = jax.jvp(f, (x,), (x[::-1],))
+        y = y * (1 + 2j) if name == "rfft" else y
         return tangent, jax.vjp(f, x)[1](y)[0], jax.linear_transpose(f, x)(y)[0]
 
-    for got, expected in zip(derivatives(jk.fft, x), derivatives(jnp.fft, x), strict=True):
+    with jax.default_device(jax.devices("cpu")[0]):  # On a GPU its irfft differs from NumPy's.
+        answers = derivatives(jnp.fft, x)
+    for got, expected in zip(derivatives(jk.fft, x), answers, strict=True):
         assert_close(got, wide(expected))
 
 
@@ -201,3 +204,11 @@ def test_an_export_runs_in_a_process_that_only_registers(tmp_path):
         tmp_path,
     )
     assert_close(jnp.load(tmp_path / "y.npy"), np.fft.irfftn(chain_in_numpy(*args)))
+
+
+def test_only_transforms_without_callbacks_take_symbolic_shapes():
+    rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 9"), jnp.complex64)
+    x = signal(3, 9)
+    assert_close(jax.export.export(jax.jit(jk.fft.irfft))(rows).call(x), np.fft.irfft(wide(x)))
+    with pytest.raises(jk.ArgumentError, match="export once for each shape"):
+        jax.export.export(jax.jit(lambda x: jk.fft.fft(Load(light.pair, x))))(rows)

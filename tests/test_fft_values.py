@@ -85,6 +85,8 @@ def test_two_and_three_axes(name, shape, axes):
 def test_axes_of_length_one_and_axes_in_any_order():
     check("fftn", signal(2, 6, 1), (1, 8), (2, 1))
     check("irfftn", signal(2, 1, 5), (1, 9), (-2, -1))
+    check("irfftn", signal(3, 4, 1), (3, 4, 1), (0, 1, 2))
+    check("rfftn", signal(3, 1, 1, dtype=np.float32))
 
 
 @pytest.mark.parametrize("name", ["fft", "irfft"])

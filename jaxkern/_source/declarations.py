@@ -109,7 +109,9 @@ class Outline:
             self._read(found, span.stop)
             index = found.stop
             if found.body is not None and found.role is Role.OTHER:  # A namespace or extern "C".
-                yield from self._scope(found.body, (*scope, *found.names), parent, depth + 1)
+                for inner in self._scope(found.body, (*scope, *found.names), parent, depth + 1):
+                    inner.words |= found.words & {"extern"}
+                    yield inner
                 continue
             if found.body is not None and found.role is Role.CLASS:
                 if "enum" in found.words:

@@ -118,23 +118,18 @@ def _check_store(spec: Spec, store: Callback) -> None:
 def _without_callbacks(name: str, x: jax.Array, s: Any, axes: Any, norm: str) -> jax.Array:
     """As `jax.numpy.fft`, over any axes. Large transforms get their scale and padding fused."""
     axes, lengths = _spec.axes_and_lengths(name, x.shape, s, axes)
-    if not axes:
-        return getattr(jnp.fft, name)(x, axes=(), norm=norm)
+    if not axes or not all(isinstance(length, int) for length in lengths):
+        return getattr(jnp.fft, name.removesuffix("n") + "n")(x, s, axes, norm)
     last = tuple(range(x.ndim - len(axes), x.ndim))
     x = jnp.moveaxis(x, axes, last)
     spec = Spec(name, x.shape, x.dtype, lengths, norm)
-    is_static = all(isinstance(size, int) for size in x.shape)
-    is_large = is_static and x.size * x.dtype.itemsize >= _SMALLEST_PLAIN_BYTES
+    is_large = isinstance(x.size, int) and x.size * x.dtype.itemsize >= _SMALLEST_PLAIN_BYTES
     if is_large and len(axes) <= 3 and not any(jax.typeof(x).sharding.spec):
         load = _callback.plain("a", Role.INPUT, x)
         store = _callback.plain("result", Role.OUTPUT, spec.output)
         (y,) = _in_cufft(Transform(spec, load, store, device(), None), [x])
     else:
-        y = (
-            _in_jax(spec, x)
-            if is_static
-            else getattr(jnp.fft, name.rstrip("n") + "n")(x, s, last, norm)
-        )
+        y = _in_jax(spec, x)
     return jnp.moveaxis(y, last, axes)
 
 
@@ -153,4 +148,4 @@ def _apply(static: Transform, values: Sequence[jax.Array]) -> Sequence[jax.Array
 
 
 _in_cufft = jax.jit(_apply, static_argnums=0, inline=True)
-_in_jax = jax.jit(Spec.apply, static_argnums=0, inline=True)
+_in_jax = jax.jit(Spec.apply_transposably, static_argnums=0, inline=True)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 
-from jaxkern._compile.unit import SourceFunction, SourceUnit, from_text
+from jaxkern._compile.unit import SourceFunction, from_text
 from jaxkern._launch.layout import Layout
 from jaxkern._source.declarations import Role
 from jaxkern._types import Kind
@@ -48,20 +48,11 @@ class Block:
 
 @dataclass(frozen=True)
 class Entry:
-    """The function `name` for cuFFT. `definitions` follow the user's source, if there is one."""
+    """A function for cuFFT, and the `definitions` that it needs after the user's source."""
 
     function: SourceFunction | None
-    name: str
-    result: str
-    parameters: str
     definitions: str
-
-    def head(self, suffix: str = "") -> str:
-        return f"__device__ {self.result} jaxkern_{self.name}{suffix}({self.parameters})"
-
-    def forward(self, callee: str, suffix: str = "") -> str:
-        names = ", ".join(parameter.split()[-1] for parameter in self.parameters.split(","))
-        return f"\n{self.head(suffix)} {{ return {callee}({names}); }}\n"
+    exported: str
 
 
 def load_entry(end: End, spec: Spec, places: Layout, block: Block) -> Entry:
@@ -78,16 +69,18 @@ def store_entry(end: End, spec: Spec, places: Layout, block: Block) -> Entry:
         lines += [f"jk_v{lane} *= {factor};" for lane in ([""] if spec.to_real else [".x", ".y"])]
     body = [*lines, f"jk_store(jk_i, jk_v{arguments});"]
     element = _source.store_element(spec, end.callback)
-    return _entry(end, "store", "void", f"{spell(spec.output.dtype)} jk_v, ", element, body)
+    return _entry(end, "store", "void", spell(spec.output.dtype), element, body)
 
 
 def _entry(end: End, name: str, result: str, value: str, element: str, body: list[str]) -> Entry:
-    parameters = (
-        f"void* jk_data, unsigned long long jk_offset, {value}void* jk_block, void* jk_shared"
-    )
+    parameters = f"void* jk_data, jk_u64 jk_offset, {value and value + ' jk_v, '}void* jk_block"
+    passed = f"jk_data, jk_offset, {value and 'jk_v, '}jk_block"
     lines = "".join(f"  {line}\n" for line in body)
-    text = f"{element}\n{INLINE} {result} jk_{name}_entry({parameters}) {{\n{lines}}}\n"
-    return Entry(end.callback.function, name, result, parameters, text)
+    return Entry(
+        end.callback.function,
+        f"{_source.support()}{element}\n{INLINE} {result} jk_entry({parameters}) {{\n{lines}}}\n",
+        f"__device__ {result} jaxkern_{name}({parameters}, void*) {{ return jk_entry({passed}); }}",
+    )
 
 
 def _arguments(end: End, size: int, places: Layout, block: Block) -> tuple[list[str], str]:
@@ -131,35 +124,43 @@ def _address(end: End, own: int, places: Layout, block: Block) -> str:
     return " + ".join(terms)
 
 
-def images(load: Entry | None, store: Entry | None, arch: str) -> Sequence[bytes]:
-    """The LTO IR of both ends. cuFFT links them together, so they may share no symbol."""
-    if not (load and store and load.function and store.function):
-        units = [entry and _alone(entry) for entry in (load, store)]
-    elif load.function.unit is store.function.unit:
-        joint = _alone(load, store.definitions + store.forward("jk_store_entry", "_body"))
-        units = [joint, from_text(store.head("_body") + ";" + store.forward("jaxkern_store_body"))]
-    else:
-        units = [_alone(load), _in_namespace(store, store.function, arch)]
-    return [unit.lto_ir(arch) if unit else b"" for unit in units]
+def images(load: Entry | None, store: Entry | None, arch: str) -> tuple[bytes, bytes]:
+    """The LTO IR of both ends, each complete: cuFFT may link them apart, or together."""
+    both = bool(load and load.function and store and store.function)
+    return _image(load, arch, is_private=False), _image(store, arch, is_private=both)
 
 
-def _alone(entry: Entry, more: str = "") -> SourceUnit:
-    text = _source.support() + entry.definitions + entry.forward(f"jk_{entry.name}_entry") + more
-    return (entry.function.unit if entry.function else from_text("")).surround(after=text)
+def _image(entry: Entry | None, arch: str, is_private: bool) -> bytes:
+    if entry is None:
+        return b""
+    unit = entry.function.unit if entry.function else from_text("")
+    opening, closing = ("", "")
+    if entry.function and is_private:
+        opening, closing = _open_namespace(entry.function, arch), "}\n"
+    return unit.surround(opening, entry.definitions + closing + entry.exported).lto_ir(arch)
 
 
-def _in_namespace(entry: Entry, function: SourceFunction, arch: str) -> SourceUnit:
-    """The unit with names of its own, since the linker takes equal names for the same thing."""
-    unit = function.unit
-    scan = unit.source.scan(arch)
-    functions = {
-        found.name
-        for found in scan.outline.declarations
-        if found.role is Role.FUNCTION and found.qualified_name == found.name
-    } - {"operator", function.name}
-    before = [f"#include <{header}>" for header in sorted(scan.stream.foreign)]
-    # The user's overloads must not hide CUDA's, which may or may not exist.
-    before += ["struct jk_none;", *(f"__device__ void {f}(jk_none&);" for f in sorted(functions))]
-    before += ["namespace jk_private {", *(f"using ::{f};" for f in sorted(functions))]
-    after = f"{_source.support()}{entry.definitions}}}"
-    return unit.surround("\n".join(before), after + entry.forward("jk_private::jk_store_entry"))
+def _open_namespace(function: SourceFunction, arch: str) -> str:
+    """Gives a source symbols of its own, since the linker takes equal ones for the same thing."""
+    scan = function.unit.source.scan(arch)
+    unmangled: set[str] = set()
+    overloads: set[str] = set()
+    for found in scan.outline.declarations:
+        is_function = found.role is Role.FUNCTION
+        if "extern" in found.words:
+            is_defined = found.body is not None if is_function else found.on_device
+            unmangled.update(found.names if is_defined else ())
+        elif is_function and found.qualified_name == found.name:
+            overloads.add(found.name)
+    shared = sorted(overloads - unmangled - {"operator", function.name})
+    return "\n".join(
+        [
+            *(f"#include <{header}>" for header in sorted(scan.stream.foreign)),
+            *(f"#define {name} jk_private_{name}" for name in sorted(unmangled - {"operator"})),
+            # The user's overloads must not hide CUDA's, which may or may not exist.
+            "struct jk_none;",
+            *(f"__device__ void {name}(jk_none&);" for name in shared),
+            "inline namespace jk_private {",
+            *(f"using ::{name};" for name in shared),
+        ]
+    )

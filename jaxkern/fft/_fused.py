@@ -32,8 +32,8 @@ TARGET = "jaxkern_fft_v1"
 VERSION = 1
 
 _ALIGNMENT = 256
-# cuFFT transforms a row of up to this many bytes in one kernel, on every GPU that we know of.
-_SINGLE_PASS_BYTES = 16 << 10
+# cuFFT transforms a row of up to this many bytes in one kernel, as a rule.
+_SINGLE_PASS_BYTES = 32 << 10
 
 
 class Call:
@@ -90,7 +90,7 @@ class Call:
         """What cuFFT usually needs. Where that falls short, the handler allocates its own."""
         spec = self.spec
         row = spec.lengths[-1] * 2 * spec.real_dtype.itemsize
-        if len(_cufft_lengths(spec)) == 1 and row <= _SINGLE_PASS_BYTES:
+        if len(spec.lengths) == 1 and row <= _SINGLE_PASS_BYTES:
             return Needs(0, single_pass=True)
         return Needs(max(map(self._bytes, (spec.input, spec.output))), single_pass=False)
 
@@ -111,9 +111,8 @@ class Call:
             store_entry(End(store, first, self.output), *shared) if self.has_store else None,
             arch=f"sm_{self.target.capability}",
         )
-        lengths = _cufft_lengths(spec)
         rows = self.places.examples * math.prod(spec.shape[: -len(spec.lengths)])
-        sizes = (lengths, rows, len(self.block.data))
+        sizes = (list(spec.lengths), rows, len(self.block.data))
         self.recipe = record(VERSION, _cufft_type(spec), spec.inverse, sizes, *images)
 
     def _scratch_bytes(self) -> int:
@@ -179,10 +178,6 @@ def _converted(operand: Any, dtype: np.dtype) -> Any:
 def _largest(binding: Binding, buffers: Sequence[int]) -> int | None:
     present = (i for i in buffers if binding.buffers[i].nbytes)
     return max(present, key=lambda i: binding.buffers[i].nbytes, default=None)
-
-
-def _cufft_lengths(spec: Spec) -> list[int]:
-    return [length for length in spec.lengths if length > 1]
 
 
 def _cufft_type(spec: Spec) -> int:

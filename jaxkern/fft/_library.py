@@ -85,10 +85,7 @@ def try_plan(recipe: bytes) -> Needs:
         raise ToolchainError(meaning)
     if status:
         check_linker(toolchain.nvrtc().version, linker_version())
-        raise Unfusable(
-            "cuFFT could not link them. A load and a store from different modules must not both "
-            'define one extern "C" name'
-        )
+        raise Unfusable(f"cuFFT could not link them (cufftResult {status})")
     return Needs(*needs)
 
 

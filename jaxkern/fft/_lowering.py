@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 import threading
 import warnings
 import weakref
@@ -51,14 +50,17 @@ def lower(
             pass  # There are no callbacks, so XLA's transform is all that was promised.
         return unfused(transform.target)
     target = _target(platform, transform)
-    if platform == "cpu" or _is_degenerate(transform):
+    if platform == "cpu":
         return unfused(target)
     try:
         return fused(target)
     except Unfusable as error:
         reason = str(error)
     except CompileError:  # If the fault is the user's, the unfused kernels report it.
-        reason = "they do not compile for linking. A load and a store link best from one module"
+        reason = (
+            f"they do not compile for sm_{target.capability} without its suffix, or the store's "
+            "source does not compile in a namespace, which keeps it apart from the load's"
+        )
     results = unfused(target)
     _warn_once(transform, reason)
     return results
@@ -66,12 +68,6 @@ def lower(
 
 def _is_export(ctx: Any) -> bool:
     return ctx.module_context.lowering_parameters.for_export
-
-
-def _is_degenerate(transform: Transform) -> bool:
-    """Whether the transform, or its real step, is only a copy, which cuFFT may not run."""
-    spec = transform.spec
-    return math.prod(spec.lengths[-1:] if spec.from_real or spec.to_real else spec.lengths) == 1
 
 
 def _gains(ctx: Any, transform: Transform) -> bool:
@@ -83,7 +79,7 @@ def _gains(ctx: Any, transform: Transform) -> bool:
         is_local = getattr(axes, "num_devices", None) == 1
     is_bare = not spec.inverse and spec.scale == 1 and spec.dtype == spec.input.dtype
     has_pass = not is_bare or spec.shape != spec.input.shape
-    can_plan = transform.target.is_local and not _is_export(ctx) and not _is_degenerate(transform)
+    can_plan = transform.target.is_local and not _is_export(ctx)
     return is_local and has_pass and can_plan
 
 

@@ -58,7 +58,7 @@ def _transpose(
 ) -> Sequence[jax.Array]:
     if not transform.is_plain:
         raise _no_rule(transform, "transposed", "deftranspose, or defvjp for reverse mode")
-    transposed = jax.linear_transpose(transform.spec.apply, operands[0].aval)
+    transposed = jax.linear_transpose(transform.spec.apply_transposably, operands[0].aval)
     return transposed(ad.instantiate_zeros(cotangents[0]))
 
 

@@ -75,14 +75,25 @@ class Spec:
         if not self.to_real:
             function = jnp.fft.rfftn if self.from_real else jnp.fft.fftn
             return (jnp.fft.ifftn if self.inverse else function)(x, self.lengths, norm=norm)
-        # NumPy ignores the imaginary parts that a real result cannot have, and cuFFT does not.
         *outer, last = self.lengths
         if outer:
             x = jnp.fft.ifftn(x, outer, tuple(range(-len(self.lengths), -1)), norm)
-        x = x.astype(self.input.dtype)
-        k = jax.lax.broadcasted_iota(np.int32, x.shape, x.ndim - 1)
-        is_real = (k == 0) | (k == (0 if last % 2 else last // 2))
-        return jnp.fft.irfft(jnp.where(is_real, x.real.astype(x.dtype), x), last, norm=norm)
+        return jnp.fft.irfft(_hermitian(x.astype(self.input.dtype), last), last, norm=norm)
+
+    def apply_transposably(self, x: jax.Array) -> jax.Array:
+        """As `apply`. JAX transposes `rfft` into `irfft`, whose input needs the same care."""
+        y = self.apply(x)
+        return _hermitian(y, self.lengths[0]) if self.from_real and len(self.lengths) == 1 else y
+
+
+def _hermitian(x: jax.Array, length: int) -> jax.Array:
+    """Drops the imaginary parts that the spectrum of a real signal cannot have.
+
+    NumPy ignores them, but on a GPU they leak into the result of `jnp.fft.irfft`.
+    """
+    k = jax.lax.broadcasted_iota(np.int32, (1,) * (x.ndim - 1) + x.shape[-1:], x.ndim - 1)
+    is_real = (k == 0) | (k == (0 if length % 2 else length // 2))
+    return jnp.where(is_real, x.real.astype(x.dtype), x)
 
 
 def checked_norm(name: str, norm: Any) -> str:
