@@ -11,8 +11,8 @@ from jaxkern._compile.program import Program
 from jaxkern._compile.unit import SourceFunction, SourceUnit, from_file
 from jaxkern._errors import CompileError
 from jaxkern._launch.device import device, real_arch
+from jaxkern._launch.options import current
 from jaxkern._module import module_of
-from jaxkern._options import current
 
 
 def run(

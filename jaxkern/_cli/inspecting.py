@@ -13,7 +13,7 @@ from jaxkern._compile.ptxas import assemble
 from jaxkern._compile.unit import from_file
 from jaxkern._errors import ArgumentError, ToolchainError
 from jaxkern._launch.device import real_arch
-from jaxkern._options import current
+from jaxkern._launch.options import current
 from jaxkern._types import Parameter
 
 _SOURCES = (".cu", ".cuh", ".h", ".hpp", ".cc", ".cpp")

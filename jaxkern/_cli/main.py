@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from jaxkern._cli import compiling, doctor, inspecting
 from jaxkern._compile import cache
 from jaxkern._errors import Error
-from jaxkern._options import options
+from jaxkern._launch.options import options
 
 _FLAGS = "Further options, such as --use_fast_math or -maxrregcount=64, are read as nvcc's."
 

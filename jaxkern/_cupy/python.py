@@ -80,7 +80,8 @@ class _Instance(Function):
         self.name, self._names, self._arguments = function.name, function.parameters, arguments
         self._compiled: dict[str, Compiled] = {}
         types, result = _translated(function.kernel, arguments)
-        code = "".join(f"#include <cupy/{header}>\n" for header in _HEADERS) + result.code
+        headers = _HEADERS + ("bfloat16.cuh",) * any(a.dtype == "bfloat16" for a in arguments)
+        code = "".join(f"#include <cupy/{header}>\n" for header in headers) + result.code
         unit = source_unit(code + _wrapper(result.func_name, types, arguments), result.options)
         wrapper = unit.function(_WRAPPER)
         assert wrapper is not None
@@ -128,6 +129,11 @@ def _translated(kernel: Any, arguments: Sequence[Argument]) -> tuple[list[Any], 
         raise CompileError(
             f"CuPy cannot translate {kernel._func.__name__}: {type(error).__name__}: {error}"
         ) from error
+    if result.backend != "nvrtc":
+        raise CompileError(
+            f"{kernel._func.__name__} uses cupyx.jit.thrust, which only nvcc can compile.\n"
+            "  Use cupyx.jit.cub or a loop, or write it in C++, build it with nvcc, and jk.load it."
+        )
     return types, result
 
 
