@@ -1,0 +1,167 @@
+"""The cache saves compilations, and never gives an error or a wrong kernel."""
+
+import concurrent.futures
+import os
+import re
+
+import pytest
+from source_support import compute, values, write
+from support import run_python
+
+import jaxkern as jk
+from jaxkern._compile import cache
+
+SOURCE = "namespace { template <int N> __global__ void fill(int* out) { *out = N; } }"
+REPORT = """
+    import hashlib, sys, jaxkern as jk
+    with jk.options(arch="sm_90a"):
+        cu = jk.Module.from_file(sys.argv[1])
+        kernel = cu.fill[3]
+        facts = (kernel.cubin, kernel.ptx, kernel.signature, kernel.log, cu.evaluate("sizeof(P)"))
+    with jk.options(arch="compute_80"):
+        print(hashlib.sha256(repr((facts, kernel.ptx)).encode()).hexdigest())
+    print("libnvrtc" in open("/proc/self/maps").read())
+"""
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("JAXKERN_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+def forget_memory():
+    cache._memory.clear()
+
+
+def test_a_warm_start_loads_no_compiler_and_any_process_gets_the_same_kernel(folder, tmp_path):
+    text = '#include "p.h"\n' + SOURCE.replace("int* out", "int* out, P p") + "int main() {}"
+    files = {"k.cu": text, "p.h": "#include <cuda_fp16.h>\nstruct P { half h; };"}
+    here, there = (write(tmp_path / name, files) for name in ("here", "there"))
+    digest, loaded = run_python(REPORT, here).stdout.split()
+    assert loaded == "True"
+    assert run_python(REPORT, there).stdout.split() == [digest, "False"]
+    other = {"JAXKERN_CACHE_DIR": str(tmp_path / "other")}
+    assert run_python(REPORT, there, env=other).stdout.split() == [digest, "True"]
+
+
+def test_file_names_show_the_kernel_and_the_target(folder):
+    with jk.options(arch="sm_90a"):
+        assert jk.Module(SOURCE).fill[7].cubin
+    (name,) = os.listdir(folder)
+    assert re.fullmatch(r"fill_7_?-sm_90a-[0-9a-f]{32}\.kernel", name)
+
+
+def test_the_ptx_names_no_folder_of_this_machine(tmp_path):
+    path = write(tmp_path, {"k.cu": "__global__ void k(__half* x) { *x = hexp(*x); }"})
+    with jk.options(arch="compute_80"):
+        names = re.findall(r'\.file\s+\d+ "(.*)"', jk.Module.from_file(path).k.ptx)
+    assert sorted(names) == ["<cuda>/cuda_fp16.hpp", "k.cu"]
+
+
+def test_an_edited_or_newly_shadowed_header_is_seen_at_any_depth(folder, tmp_path):
+    files = {"src/k.cu": '#include "a.h"\n__global__ void k(int* out) { *out = V; }'}
+    files |= {"src/a.h": '#define NAME "b.h"\n#include NAME', "lib/b.h": '#include "deep/c.h"'}
+    path = write(tmp_path, files | {"lib/deep/c.h": "#define V 1"})
+
+    def result():
+        return values(jk.Module.from_file(path, include_dirs=[tmp_path / "lib"]).k)
+
+    assert result() == [1]
+    before = os.stat(tmp_path / "lib/deep/c.h")
+    write(tmp_path, {"lib/deep/c.h": "#define V 2"})
+    os.utime(tmp_path / "lib/deep/c.h", ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert result() == [2]
+    write(tmp_path, {"src/b.h": "#define V 3"})
+    assert result() == [3]
+
+
+def test_all_that_decides_a_kernel_is_in_its_key(folder):
+    before = '#include "h.h"\n#ifndef B\n#define B 0\n#endif'
+    changes = [
+        ({}, 1),
+        ({"defines": {"B": 10}}, 11),
+        ({"options": ["-DB=20"]}, 21),
+        ({"options": ["-std=c++20"]}, 101),
+        ({"headers": {"h.h": "#define A 2"}}, 2),
+    ]
+    for settings, value in changes:
+        settings = {"headers": {"h.h": "#define A 1"}} | settings
+        assert compute(["A + B + 100 * (__cplusplus > 201703)"], before, **settings) == [value]
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda own, other: b"",
+        lambda own, other: own[: len(own) // 2],
+        lambda own, other: own[:-9] + bytes([own[-9] ^ 1]) + own[-8:],
+        lambda own, other: other,
+    ],
+    ids=["empty", "cut short", "one bit", "another kernel"],
+)
+def test_a_corrupt_entry_is_a_miss_and_is_repaired(damage, folder):
+    with jk.options(arch="sm_90a"):
+        cubins = [jk.Module(SOURCE).fill[n].cubin for n in (1, 2)]
+        first, second = sorted(folder.iterdir())
+        whole = first.read_bytes()
+        first.write_bytes(damage(whole, second.read_bytes()))
+        forget_memory()
+        assert jk.Module(SOURCE).fill[1].cubin == cubins[0]
+    assert first.read_bytes() == whole
+
+
+@pytest.mark.parametrize("place", ["file", "file/below", "/proc/none"])
+def test_an_unwritable_cache_is_a_miss(place, tmp_path, monkeypatch):
+    (tmp_path / "file").touch()
+    monkeypatch.setenv("JAXKERN_CACHE_DIR", str(tmp_path / place))
+    assert values(jk.Module(SOURCE).fill[4]) == [4]
+
+
+def test_a_full_disk_is_a_miss_and_leaves_nothing_behind(folder):
+    code = f"""
+        import resource, jaxkern as jk
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100, 100))
+        print(".entry" in jk.Module({SOURCE!r}).fill[1].ptx)"""
+    assert run_python(code).stdout == "True\n"
+    assert os.listdir(folder) == []
+
+
+def test_the_cache_is_bounded_and_keeps_what_was_used_last(folder, monkeypatch):
+    monkeypatch.setenv("JAXKERN_CACHE_MAX_BYTES", "5500")
+    folder.mkdir()
+    (folder / "notes.txt").write_text("x" * 10000)
+    names = [cache.entry_name("entry", "bin", n) for n in range(8)]
+    for time, name in enumerate(names):
+        cache.store(name, bytes(1000))
+        os.utime(folder / name, (time, time))
+        forget_memory()
+        assert cache.load(names[0]) == bytes(1000)
+    assert set(os.listdir(folder)) == {"notes.txt", names[0], *names[4:]}
+    assert cache.clear() == 5
+    assert os.listdir(folder) == ["notes.txt"]
+
+
+def test_what_a_killed_writer_left_is_not_read_and_is_cleaned_up(folder):
+    name = cache.entry_name("entry", "bin")
+    partial = write(folder, {f"{name}.{'0' * 16}.part": "half"})
+    assert cache.load(name) is None
+    assert cache.entries() == []
+    assert partial.exists()  # Its writer may still be at work.
+    os.utime(partial, (0, 0))
+    assert cache.entries() == []
+    assert not partial.exists()
+
+
+def test_writers_and_readers_of_one_entry_see_it_whole_or_not_at_all(folder):
+    name = cache.entry_name("entry", "bin")
+
+    def work(byte):
+        for _ in range(20):
+            cache.store(name, bytes([byte]) * 100_000)
+            data = (folder / name).read_bytes()[32:]
+            assert data == data[:1] * 100_000
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, range(4)))
+    assert os.listdir(folder) == [name]
