@@ -53,10 +53,12 @@ def test_file_names_show_the_kernel_and_the_target(folder):
 
 
 def test_the_ptx_names_no_folder_of_this_machine(tmp_path):
-    path = write(tmp_path, {"k.cu": "__global__ void k(__half* x) { *x = hexp(*x); }"})
+    source = "#include <mma.h>\n__global__ void k(__half* x) { *x = std::min(hexp(*x), x[1]); }"
     with jk.options(arch="compute_80"):
-        names = re.findall(r'\.file\s+\d+ "(.*)"', jk.Module.from_file(path).k.ptx)
-    assert sorted(names) == ["<cuda>/cuda_fp16.hpp", "k.cu"]
+        ptx = jk.Module.from_file(write(tmp_path, {"k.cu": source})).k.ptx
+    names = re.findall(r'\.file\s+\d+ "(.*)"', ptx)
+    assert [name for name in names if not re.fullmatch(r"<cuda>/[\w.]+", name)] == ["k.cu"]
+    assert len(names) > 1
 
 
 def test_an_edited_or_newly_shadowed_header_is_seen_at_any_depth(folder, tmp_path):

@@ -90,6 +90,10 @@ def test_a_kernel_may_exist_for_some_targets_only():
             "unsigned long n, const float* x, long long i, bool b, char c, void** p",
         ),
         ("__global__ void k(void) {}", ""),
+        (
+            "__global__ void k(signed a, long int b, signed short int c, int8_t d, int64_t* e) {}",
+            "int a, long b, short c, signed char d, long long* e",
+        ),
         ("__global__ void k(float x[], int n = 1 < 2) {}", "float* x, int n"),
         (
             "struct S; __global__ void k(unsigned int, const S*, int n) {}",
@@ -155,7 +159,7 @@ TEMPLATES = jk.Module(r"""
 template <class T> __global__ void copy(const T* __restrict__ x, T* y) { *y = *x; }
 template <class T> __global__ void fill(T value, int* y) { *y = sizeof(T); }
 template <int N, typename T, typename Acc = double, bool Flag = (N > 2)>
-__global__ void sizes(T const x[], int* y) { y[0] = N; y[1] = sizeof(T); y[2] = sizeof(Acc) + Flag; }
+__global__ void sizes(T const x[], int* y) { *y = N; y[1] = sizeof(T); y[2] = sizeof(Acc) + Flag; }
 template <class Acc = short, int N = sizeof(Acc) * 2, class T = char>
 __global__ void gap(const T* x, int* y) { y[0] = N; y[1] = sizeof(T); }
 template <class T> struct Base { const T* x; };
@@ -211,7 +215,8 @@ def test_types_are_deduced_through_fields_packs_and_complex():
     assert TEMPLATES.fields(1, 1)({"x": x, "z": jk.out((1,), jnp.int16)}).tolist() == [7]
     assert TEMPLATES.pack(1, 1)(jk.out((1,)), x, np.int8([1])).tolist() == [5]
     cu = jk.Module("""#include <cuda/std/complex>
-        template <class T> __global__ void k(const cuda::std::complex<T>* z, T* y) { *y = abs(*z); }""")
+        template <class T>
+        __global__ void k(const cuda::std::complex<T>* z, T* y) { *y = abs(*z); }""")
     assert cu.k(1, 1)(np.complex64([3 + 4j]), jk.out((1,))).tolist() == [5]
 
 

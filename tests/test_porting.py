@@ -133,6 +133,9 @@ def test_device_code_that_a_kernel_may_use_is_kept(device_code):
         "__device__ int f(double) { return 0; }\n__device__ int f(float) { return typo; }",
         "__device__ int f(double) { return 0; }\nint f(float) { return typo; }",
         "int f(float) { return typo; }",
+        "int f(double) { return 0; }\nint f(float) { return typo; }",
+        "template <class T> __device__ int f(T) { return 0; }\n"
+        "template <> int f(float) { int Tensor; return typo; }",
         "struct A { typo a; int b; };\n__device__ int f(float) { return sizeof(A); }",
         "struct A { int v = 0; A() { v = typo; } };\n__device__ int f(float) { return A().v; }",
         "struct B { __device__ int g() { return 0; } };\n"
@@ -162,7 +165,7 @@ def test_a_call_of_host_code_says_that_it_was_dropped():
 def test_a_header_read_twice_keeps_its_device_code(tmp_path):
     files = {
         "k.cu": """
-            #define SPACE __host__
+            #define SPACE static
             #define NAME on_host
             #include "body.h"
             #undef SPACE

@@ -73,7 +73,7 @@ def test_includes_are_found_as_nvcc_finds_them(tmp_path):
         "src/a/computed.h": '#include "sub/given.h"\nconstexpr int computed = 1000;',
         "shared/second.h": '#include "value.h"\nconstexpr int second = B;',
         "shared/value.h": "#define B 10",
-        "lib/third.h": '#ifndef THIRD\n#define THIRD\n#include "third.h"\nenum { third = 100 };\n#endif',
+        "lib/third.h": '#ifndef T\n#define T\n#include "third.h"\nenum { third = 100 };\n#endif',
     }
     headers = {"sub/given.h": '#include "inner.h"', "sub/inner.h": "constexpr int given = 10000;"}
     cu = jk.Module.from_file(

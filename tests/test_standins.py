@@ -66,9 +66,7 @@ def test_a_source_may_define_the_librarys_names_itself():
         constexpr float INFINITY = 5;
         namespace std { template <class, class> struct is_same { enum { value = 7 }; }; }"""
     cases = {"sizeof(uint64_t)": 8, "uint(-1)": -1, "M_PI": 3, "INFINITY": 5, "INT8_MAX": 127}
-    check(
-        cases | {"std::is_same<int, int>::value": 7, "std::is_integral_v<int>": 1}, before, "float"
-    )
+    check(cases | {"std::is_same<int, int>::value": 7}, before, "float")
 
 
 def test_headers_override_the_stand_ins():
@@ -113,7 +111,8 @@ def test_the_rest_of_the_library_is_cudas():
 @pytest.mark.parametrize("half", ["at::Half", "at::BFloat16"])
 def test_pytorchs_halves_mix_with_other_numbers(half):
     before = f"""{TORCH} using H = {half};
-        __device__ H step(H a) {{ a += 1; a *= 0.5f; float f = 1; f += a; return a < f ? -a : a; }}"""
+        __device__ H step(H a) {{
+          a += 1; a *= 0.5f; float f = 1; f += a; return a < f ? -a : a; }}"""
     cases = {"H(3) * 2": 6, "2.5f + H(1)": 3.5, "H(1) / H(4)": 0.25, "H(1) > 0.9999f": 1}
     cases |= {"H(2) >= H(3)": 0, "step(4)": -2.5, "sizeof(H(1) + 1)": 2, "sizeof(H(1) + 1.f)": 4}
     cases |= {"std::exp(H(0))": 1, "max(H(1), H(2))": 2, "sizeof(at::acc_type<H, true>)": 4}
@@ -128,8 +127,10 @@ def test_pytorchs_half_converts_to_cudas():
 
 ATOMICS = jk.Module("""
 #include <ATen/cuda/Atomic.cuh>
-template <class T> __global__ void add(const T* x, T* sum) { gpuAtomicAdd(sum + threadIdx.x % 3, *x); }
-template <class T> __global__ void plain(const T* x, T* sum) { atomicAdd(sum + threadIdx.x % 3, *x); }
+template <class T>
+__global__ void add(const T* x, T* sum) { gpuAtomicAdd(sum + threadIdx.x % 3, *x); }
+template <class T>
+__global__ void plain(const T* x, T* sum) { atomicAdd(sum + threadIdx.x % 3, *x); }
 __global__ void largest(float* top) { gpuAtomicMax(top, threadIdx.x); }
 """)
 

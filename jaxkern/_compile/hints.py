@@ -48,6 +48,6 @@ def advise(
         yield "NVRTC {}.{} compiles for {}.".format(*toolchain.nvrtc().version, known)
     for declaration, reason in pruner.dropped.items():
         if reason and f'"{declaration.name}"' in messages:
-            file, offset = scan.stream.locate(scan.stream.starts[declaration.first])
-            place = teller.place(file.name, file.line_number(offset))
+            file, line = scan.stream.line_of(declaration.first)
+            place = teller.place(file.name, line)
             yield f"`{declaration.name}`, at {place}, was dropped: {reason}."

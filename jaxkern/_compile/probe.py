@@ -60,6 +60,7 @@ def _read_type(line: str, lines: Iterator[str]) -> CType:
         return const(inner) if tag == "c" else pointer_to(inner)
     size, align, pretty = line[1:].split(" ", 2)
     name = re.sub(r" (?=[*>])", "", pretty[2:-1]).replace("__nv_bool", "bool")
+    name = re.sub(r"\bsigned (?!char)", "", name)
     if tag == "e":
         dtype = _read_type(next(lines), lines).dtype
         return CType(name, Kind.ENUM, int(size), int(align), dtype=dtype)

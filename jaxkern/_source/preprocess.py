@@ -53,6 +53,11 @@ class Stream:
         ]
         return file, position - self.bases[file]
 
+    def line_of(self, index: int) -> tuple[File, int]:
+        """The file and the line of a token."""
+        file, offset = self.locate(self.starts[index])
+        return file, file.line_number(offset)
+
 
 def preprocess(tree: Tree, files: Sequence[File], predefined: Mapping[str, object]) -> Stream:
     """The tokens of `files`, one after the other."""

@@ -1,32 +1,31 @@
-"""Decides which declarations the compiler does not see. Those that a kernel may use, it sees."""
+"""Decides which declarations the compiler does not see. Those that a kernel may use, it sees.
+
+The danger is a silent change of meaning: without one overload, specialisation or member, a call
+may still compile and choose another.
+"""
 
 from __future__ import annotations
 
-import bisect
 import itertools
-from collections import Counter, defaultdict
+import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
-from jaxkern._source import standins
+from jaxkern._source import blanking, standins
 from jaxkern._source.declarations import Declaration, Outline, Role
 from jaxkern._source.files import File
 from jaxkern._source.preprocess import Stream
+from jaxkern._source.tokens import words
 
-Edit = tuple[int, int, str]
-"""Replaces a file's text between two offsets."""
-
-_CALLED_UNNAMED = ("operator", "begin", "end", "get", "swap")
-_NOT_VARIABLES = {
-    "const",
-    "constexpr",
-    "typedef",
-    "using",
-    "static_assert",
-    "namespace",
-    "template",
-}
-_NOT_VARIABLES |= {"struct", "class", "union", "enum", "concept"}
-_HOST_SCOPES = ("at", "c10", "torch", "py", "pybind11")
+_HOST_CODE = "host code"
+_OTHER_KERNEL = ""
+_CALLED_UNNAMED = words("operator begin end get swap")
+_NOT_VARIABLES = words("""
+    const constexpr typedef using static_assert namespace template struct class union enum concept
+""")
+_HOST_SCOPES = words("at c10 torch py pybind11")
+_HOST_ERROR = r"""(?x) namespace\ "(std|at|c10|torch|thrust)"\ has\ no | exception\ handling
+    | identifier\ "(cu[a-zA-Z]*[A-Z]\w*|s?rand|exit|abort|f(open|close|read|write)|FILE|std\w+)" """
 
 
 class Pruner:
@@ -39,14 +38,14 @@ class Pruner:
     def __init__(self, stream: Stream, outline: Outline, wanted: Iterable[str]) -> None:
         self._stream, self._texts = stream, stream.texts
         self._all = outline.declarations if outline.balanced else []
-        self._wanted = {*wanted}
+        self._wanted = _CALLED_UNNAMED.union(wanted)
         self._by_name: dict[str, list[Declaration]] = defaultdict(list)
         for declaration in self._all:
             for name in declaration.names:
                 self._by_name[name].append(declaration)
         self._device_names = {d.name for d in self._all if d.on_device and not d.is_kernel}
         self._kernel_names = {d.qualified_name for d in self._all if d.is_kernel}
-        self.dropped: dict[Declaration, str] = {}  # with the reason, or "" for another kernel
+        self.dropped = {d: _HOST_CODE for d in self._all if self._is_surely_host(d)}  # with reasons
         self._drop_unused()
         self._has_host_code = (
             any(self.dropped.values())
@@ -55,47 +54,35 @@ class Pruner:
         )
 
     def _drop_unused(self) -> None:
-        optional = {d for d in self._all if d.is_kernel or self._is_host(d)}
-        self.dropped = {
-            d: "host code" for d in self._all if d in optional and self._is_surely_host(d)
-        }
+        optional = {d for d in self._all if d.is_kernel or self._is_unmarked(d)}
         used = self._closure(d for d in self._all if d not in optional)
-        for declaration in self._all:
-            is_kernel = declaration.is_kernel
-            if declaration in optional and (
-                declaration not in used or declaration.is_instantiation
-            ):
-                self.dropped.setdefault(declaration, "" if is_kernel else "host code")
+        for found in self._all:
+            if found in optional and (found not in used or found.is_instantiation):
+                is_kernel = found.is_kernel or found.qualified_name in self._kernel_names
+                self.dropped.setdefault(found, _OTHER_KERNEL if is_kernel else _HOST_CODE)
 
-    def _is_host(self, declaration: Declaration) -> bool:
-        if declaration.on_device:
+    def _is_unmarked(self, found: Declaration) -> bool:
+        """Whether it is a function or a variable that nvcc would keep from device code."""
+        if found.on_device or (found.specialized and found.name in self._device_names):
             return False
-        if declaration.role is Role.FUNCTION:
-            return "constexpr" not in declaration.words
-        return (
-            declaration.role is Role.OTHER
-            and declaration.words.isdisjoint(_NOT_VARIABLES)
-            and bool(declaration.names)
-        )
+        if found.role is Role.FUNCTION:
+            return "constexpr" not in found.words
+        return found.role is Role.OTHER and bool(found.names) and not found.words & _NOT_VARIABLES
 
-    def _is_surely_host(self, declaration: Declaration) -> bool:
+    def _is_surely_host(self, found: Declaration) -> bool:
         """Whether it is a function that no kernel can call, whatever it is named."""
-        if declaration.role is not Role.FUNCTION or not self._is_host(declaration):
+        if found.role is not Role.FUNCTION or not self._is_unmarked(found):
             return False
-        if declaration.qualified_name in self._kernel_names and not declaration.specialized:
+        if found.qualified_name in self._kernel_names and not found.specialized:
             return True
-        tokens = self._texts[declaration.first : declaration.stop]
-        pairs = set(itertools.pairwise(tokens))
-        return (
-            "__host__" in declaration.words
-            or ("<<", "<") in pairs
-            or standins.names_host_api(tokens)
-        )
+        tokens = self._texts[found.first : found.stop]
+        launches = ("<<", "<") in itertools.pairwise(tokens)
+        return "__host__" in found.words or launches or standins.names_host_api(tokens)
 
     def _closure(self, roots: Iterable[Declaration]) -> set[Declaration]:
         """The `roots` and all that they, or the wanted names, mention."""
         reached: set[Declaration] = set()
-        seen = self._wanted.union(_CALLED_UNNAMED)
+        seen = set(self._wanted)
         queue = [*roots, *(d for name in seen for d in self._by_name.get(name, ()))]
         for declaration in queue:
             if declaration not in reached and declaration not in self.dropped:
@@ -125,51 +112,53 @@ class Pruner:
         if not self._has_host_code:
             return False
         needed, before = self._closure(()), len(self.dropped)
-        gone = {
-            name
-            for d in self.dropped
-            if d.role is not Role.FUNCTION and not d.parent
-            for name in d.names
-        }
+        types = (d for d in self.dropped if d.role is not Role.FUNCTION and not d.parent)
+        gone = {name for declaration in types for name in declaration.names}
         for file, line, message in errors:
-            for declaration in list(self._at(file, line)):
-                if self._may_drop(declaration, needed, gone, message):
-                    self.dropped.setdefault(declaration, message)
+            for found in list(self._at(file, line)) if "static assertion" not in message else ():
+                if found not in self.dropped:
+                    victims = self._victims(found, needed, gone, message)
+                    self.dropped |= {d: message for d in victims if d not in self.dropped}
         return len(self.dropped) > before
 
-    def _may_drop(
-        self, declaration: Declaration, needed: set[Declaration], gone: set[str], message: str
-    ) -> bool:
-        if "static assertion" in message:
-            return False
-        if declaration.parent:  # Without a data member or a virtual function, the layout changes.
-            is_function = declaration.role is Role.FUNCTION and "virtual" not in declaration.words
-            implicit = declaration.name in ("operator", declaration.parent.name)
-            return (
-                is_function
-                and self._is_host(declaration)
-                and (not implicit or self._is_surely_host(declaration))
-            )
-        if declaration not in needed or declaration.is_instantiation:
-            return True
-        if declaration.is_kernel:
-            return False
-        if self._is_for_missing_type(declaration, gone, message):
-            return True
-        # With no other candidate, a real use of it fails to compile instead of changing meaning.
-        alone = declaration.name not in self._device_names and not declaration.specialized
-        return alone and declaration.name != "operator" and self._is_host(declaration)
+    def _victims(
+        self, found: Declaration, needed: set[Declaration], gone: set[str], message: str
+    ) -> list[Declaration]:
+        """What may go, given that the compiler rejects `found` with `message`."""
+        parent = found.parent
+        if parent is None and (found not in needed or found.is_instantiation):
+            return [found]
+        # Without a data member or a virtual function, the layout changes.
+        if (
+            found.is_kernel
+            or "virtual" in found.words
+            or (parent and found.role is not Role.FUNCTION)
+        ):
+            return []
+        namesakes = self._by_name.get(found.name, [])
+        if parent:
+            namesakes = [member for member in parent.members if member.name == found.name]
+        is_one_of_several = len(namesakes) > 1 or found.name == "operator"
+        if is_one_of_several and self._is_for_missing_type(found, gone, message):
+            return [found]
+        if not self._is_unmarked(found):
+            return []
+        blames_host = re.search(_HOST_ERROR, message) or gone.intersection(message.split('"')[1::2])
+        if blames_host or self._is_surely_host(found):
+            return [found]
+        # With no other candidate left, a real use fails to compile.
+        is_implicit = found.name == "operator" or bool(
+            parent and (parent.bases or found.name == parent.name)
+        )
+        functions = [d for d in namesakes if d.role is found.role and not d.is_kernel]
+        return functions if not is_implicit and all(map(self._is_unmarked, functions)) else []
 
-    def _is_for_missing_type(self, declaration: Declaration, gone: set[str], message: str) -> bool:
-        """Whether it is an overload or a specialisation for a type that no kernel here can name."""
-        if len(self._by_name.get(declaration.name, ())) < 2 and declaration.name != "operator":
-            return False
-        tokens = self._texts[
-            declaration.first : declaration.body.start if declaration.body else declaration.stop
-        ]
+    def _is_for_missing_type(self, found: Declaration, gone: set[str], message: str) -> bool:
+        """Whether the error is that its head has a type which no kernel here can name."""
+        tokens = self._texts[found.first : found.body.start if found.body else found.stop]
         return any(
-            f'"{token}"' in message and (token in gone or (i > 1 and tokens[i - 2] in _HOST_SCOPES))
-            for i, token in enumerate(tokens)
+            f'"{token}"' in message and (token in gone or scope in _HOST_SCOPES)
+            for scope, token in zip(["", "", *tokens], tokens, strict=False)
         )
 
     def _at(self, file: File, line: int) -> Iterator[Declaration]:
@@ -184,55 +173,17 @@ class Pruner:
             yield from level
             level = [member for d in level for member in d.members]
 
-    def edits(self) -> dict[File, list[Edit]]:
-        """How to blank what was dropped, keeping directives and line numbers."""
-        stream, edits = self._stream, defaultdict(list)
-        copies = Counter(stream.starts[d.first] for d in self._all if d not in self.dropped)
-        for first, stop, kept in self._runs():
-            file, start = stream.locate(stream.starts[first])
-            last_file, end = stream.locate(stream.ends[stop - 1])
-            if file is last_file and not (file in stream.repeated and copies[stream.starts[first]]):
-                edits[file].append((start, end, " ".join(kept) + _blank(file, start, end)))
-        return edits
-
-    def _runs(self) -> Iterator[tuple[int, int, list[str]]]:
-        """Stretches of tokens to replace, widened to whole macro calls, and what stays of them."""
-        starts, texts = self._stream.starts, self._texts
-        spans = sorted((d.first, d.stop) for d in self.dropped)
-        index = 0
-        while index < len(spans):
-            first = cursor = spans[index][0]
-            while first and starts[first - 1] == starts[first]:
-                first -= 1
-            kept, stop = texts[first:cursor], cursor + 1
-            while index < len(spans) and spans[index][0] < stop:
-                kept += texts[cursor : spans[index][0]]
-                cursor = max(cursor, spans[index][1])
-                stop = max(stop, cursor)
-                while stop < len(starts) and starts[stop] == starts[stop - 1]:
-                    stop += 1
-                index += 1
-            yield first, stop, kept + texts[cursor:stop]
+    def edits(self) -> dict[File, list[blanking.Edit]]:
+        """The edits that take out what was dropped."""
+        kept = (declaration for declaration in self._all if declaration not in self.dropped)
+        return blanking.blank(self._stream, self.dropped, kept)
 
     def report(self) -> list[tuple[File, int, str]]:
         """The file, line and description of all that was dropped, other kernels aside."""
         lines = []
-        for declaration, reason in sorted(self.dropped.items(), key=lambda item: item[0].first):
-            if reason:
-                file, offset = self._stream.locate(self._stream.starts[declaration.first])
-                name = declaration.name or self._texts[declaration.first]
-                what = f"dropped {declaration.role.value} `{name}`: {reason}"
-                lines.append((file, file.line_number(offset), what))
+        for found, reason in sorted(self.dropped.items(), key=lambda item: item[0].first):
+            if reason and found.parent not in self.dropped:
+                name = found.name or self._texts[found.first]
+                what = f"dropped {found.role.value} `{name}`: {reason}"
+                lines.append((*self._stream.line_of(found.first), what))
         return lines
-
-
-def _blank(file: File, start: int, end: int) -> str:
-    """The directives and line breaks between two offsets."""
-    texts, starts = file.tokens
-    parts = []
-    for index in range(bisect.bisect_left(starts, start), bisect.bisect_left(starts, end)):
-        if texts[index][0] == "#":
-            parts += ["\n" * file.text.count("\n", start, starts[index]), texts[index]]
-            start = starts[index] + len(texts[index])
-    column = end - max(start, file.text.rfind("\n", start, end) + 1)
-    return "".join(parts) + "\n" * file.text.count("\n", start, end) + " " * column

@@ -9,11 +9,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from jaxkern._source import standard, standins
+from jaxkern._source.blanking import Edit, apply
 from jaxkern._source.declarations import ATTRIBUTES, KERNEL_QUALIFIERS, Declaration, Outline, Role
 from jaxkern._source.files import File, Tree
 from jaxkern._source.heads import Head, head
 from jaxkern._source.preprocess import preprocess
-from jaxkern._source.pruning import Edit, Pruner
+from jaxkern._source.pruning import Pruner
 from jaxkern._source.tokens import is_name, join, split, tokenize
 
 
@@ -77,10 +78,10 @@ class Scan:
 
     def quote(self, declaration: Declaration) -> str:
         """A function's place and head, for an error."""
-        file, offset = self.stream.locate(self.stream.starts[declaration.first])
+        file, line = self.stream.line_of(declaration.first)
         tokens = self.stream.texts[declaration.first : declaration.parameters.stop + 1]
         place = f"{file.label}:" if file.label else "line "
-        return f"{place}{file.line_number(offset)}: {join(tokens)}"
+        return f"{place}{line}: {join(tokens)}"
 
     def links(self) -> list[str]:
         """Where each include leads, which with the texts decides what the compiler sees."""
@@ -136,7 +137,7 @@ class Scan:
                 breaks = "\n" * directive.count("\n")
                 edits[file].append((start, start + len(directive), f"#include {target}{breaks}"))
         return {
-            file.name: self._redirect(file, _apply(file.text, edits[file])) for file in self.files
+            file.name: self._redirect(file, apply(file.text, edits[file])) for file in self.files
         }
 
     def _target(self, file: File, header: str) -> str:
@@ -154,13 +155,13 @@ class Scan:
                 request["test"] and self.tree.resolve(file, header) == ""
             ):
                 changes.append((*request.span("header"), self._target(file, header)))
-        return _apply(text, changes)
+        return apply(text, changes)
 
     def prelude(self, edits: Mapping[File, list[Edit]], extra: str) -> tuple[list[str], str]:
         """The headers and lines that supply the names left after `edits`, and those in `extra`."""
         used = _names(split(extra))
         for file in self.stream.bases:
-            tokens = tokenize(_apply(file.text, edits[file])) if file in edits else file.tokens
+            tokens = tokenize(apply(file.text, edits[file])) if file in edits else file.tokens
             used |= _names(_with_directives_split(tokens.texts))
         used |= standard.plain_names(self.stream.texts)  # Macros may have pasted these together.
         if "using namespace std" in used:
@@ -212,12 +213,3 @@ def _names(tokens: Iterable[str]) -> set[str]:
             path = ""
         older, old = old, token
     return names
-
-
-def _apply(text: str, edits: list[Edit]) -> str:
-    parts, cursor = [], 0
-    for start, end, replacement in sorted(edits):
-        if start >= cursor:
-            parts += [text[cursor:start], replacement]
-            cursor = end
-    return "".join(parts) + text[cursor:]

@@ -115,7 +115,8 @@ _OWN = {
     | {name + suffix for name in _TRANSFORMS for suffix in ("", "_t")},
 }
 _FROM_CUDA = {
-    "type_traits": r"(is|add|remove|common|aligned|underlying)_\w+|(make_(un)?signed|decay"
+    "type_traits": r"(true|false)_type|(enable_if|conditional)(_t)?|"
+    r"(is|add|remove|common|aligned|underlying)_\w+|(make_(un)?signed|decay"
     r"|invoke_result|type_identity|conjunction|disjunction|negation|alignment_of|extent)(_[tv])?",
     "utility": r"(make_)?(pair|(index|integer)_sequence)|index_sequence_for|exchange|as_const",
     "array": r"array|get|begin|end|size",
@@ -152,9 +153,11 @@ def supply(used: set[str], declared: set[str]) -> tuple[list[str], str]:
     if "c10::complex" in used and "complex" not in wanted:
         wanted -= _OF_COMPLEX
     plain = plain_names(used) - declared
-    headers = [f"jaxkern/{header}" for header, names in _OWN.items() if names & wanted]
+    theirs = {name[5:] for name in declared if name.startswith("std::")}
+    own = {header: names for header, names in _OWN.items() if not names & theirs}
+    headers = [f"jaxkern/{header}" for header, names in own.items() if names & wanted]
     lines = [_definition(name) for name in sorted(plain)]
-    for name in sorted(wanted.difference(*_OWN.values())):
+    for name in sorted(wanted.difference(*own.values())):
         if name in _BUILT_IN or name in plain:
             lines.append(f"namespace std {{ using ::{name}; }}")
         elif name in _TYPES:

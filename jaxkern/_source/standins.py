@@ -31,7 +31,7 @@ _HOST_HEADERS = r"""(?x)
     |unordered_set|valarray|variant|vector"""
 _HOST_API = r"""(?x)
     Tensor(Options)?|TORCH_\w+|AT_(DISPATCH|ERROR|ASSERT)\w*|PYBIND11_MODULE|cout|cerr|fprintf
-    |cudaStream_t|cuda(Malloc|Free|Memcpy|Memset|GetLastError|DeviceSynchronize)\w*"""
+    |[io](f|string)?stream|cudaStream_t|cuda(Malloc|Free|Memcpy|Memset|GetLastError|DeviceSynchronize)\w*"""
 _REPLACED = {"cub/cub.cuh": "cub.h", "thrust/complex.h": "thrust_complex.h", "cuda.h": "cuda.h"}
 _BUILT_IN = ("device_launch_parameters.h", "device_functions.h", "cuda_runtime_api.h")
 
@@ -127,6 +127,9 @@ def supply(used: set[str], declared: set[str], included: Collection[str]) -> tup
     headers = [h for name, h in table.items() if name in wanted and h not in included]
     library, lines = standard.supply(used, declared)
     lines += "namespace thrust { using std::swap; }\n" * ("thrust::swap" in wanted)
+    lines += "namespace at {} namespace c10 {} namespace torch {}\n" * (
+        has_pytorch and not {"at", "c10", "torch"} & declared
+    )
     for name, body in _PYTORCH_MACROS.items():
         lines += f"#define {name}{body}\n" * (has_pytorch and name in wanted)
     return list(dict.fromkeys(headers + library)), lines

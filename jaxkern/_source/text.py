@@ -46,7 +46,8 @@ def decode(data: bytes) -> str:
     if re.search(rb"[\x81-\xfe]\\[ \t]*[\r\n]", data):
         for encoding in ("cp932", "gb18030", "big5"):
             with contextlib.suppress(UnicodeDecodeError):
-                return data.decode(encoding)
+                if not re.search(r"[^\0-\x7f]\\[ \t]*[\r\n]", text := data.decode(encoding)):
+                    return text
     return data.decode("cp1252", "replace")
 
 
