@@ -121,7 +121,8 @@ def test_arguments_may_be_pytrees_keys_and_python_values():
 
 
 def test_a_function_may_have_no_arguments_or_no_choices():
-    assert jk.tune(lambda work: twice(jnp.ones(64), work), work=[SLOW, 0]).best == {"work": 0}
+    x = jnp.asarray(X)
+    assert jk.tune(lambda work: twice(x, work), work=[SLOW, 0]).best == {"work": 0}
     assert jk.tune(twice, X).best == {}
 
 
@@ -136,9 +137,9 @@ def test_donated_and_inout_arguments_keep_their_values():
 def test_sharded_arguments_are_tuned_under_the_callers_mesh():
     mesh = jax.make_mesh((4,), ("rows",), devices=jax.devices("cpu"))
     with jax.set_mesh(mesh):
-        x = jax.device_put(normal(4, 64), jax.P("rows"))
+        x = jax.device_put(normal(4, 20_000), jax.P("rows"))
         rows = lambda x, work: jax.vmap(lambda row: twice(row, work))(x)  # noqa: E731
-        assert jk.tune(rows, x, expected=2 * x, work=[2000, 0]).best == {"work": 0}
+        assert jk.tune(rows, x, expected=2 * x, work=[300, 0]).best == {"work": 0}
 
 
 def test_failures_are_recorded_with_their_reasons_and_skipped():

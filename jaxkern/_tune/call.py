@@ -43,6 +43,11 @@ class Call:
         ]
         placed = [x for x in self.arrays if x.committed] or [jax.device_put(0)]
         self.devices = sorted({d for x in placed for d in x.devices()}, key=lambda d: d.id)
+        if any(device.process_index != jax.process_index() for device in self.devices):
+            raise ArgumentError(
+                "jk.tune times within one process, but the arguments span several.\n"
+                "  Tune on arrays of one shard's shape."
+            )
         self._contexts: list[Callable[[], Any]] = [
             options.capture(),
             functools.partial(jax.set_mesh, jax.sharding.get_mesh()),

@@ -91,7 +91,7 @@ def _race(trials: Sequence[Trial], rounds: int, seconds: float) -> dict[Trial, f
             watches[trial] = trial.stopwatch()
     deadline = time.perf_counter() + seconds
     for done in range(rounds):
-        if done >= 2 and time.perf_counter() > deadline:
+        if done and time.perf_counter() > deadline:
             break
         for trial in [trial for trial in watches if trial.error is None]:
             with trial.running():

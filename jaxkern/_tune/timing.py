@@ -16,6 +16,7 @@ import jax
 import numpy as np
 
 from jaxkern._launch.arguments import out
+from jaxkern._launch.options import options
 from jaxkern._module import Module
 
 Run = Callable[[], Any]
@@ -41,11 +42,12 @@ class Stopwatch:
     def __init__(self, run: Run, devices: Sequence[Any]) -> None:
         self._run = run
         self._gpu = devices[0] if len(devices) == 1 and devices[0].platform == "gpu" else None
-        self._samples: list[float] = []
         self._calls, self._queueing = 1, 0.0
         _wait(run())
-        self._calls = max(1, min(_MOST_CALLS, int(_TURN_SECONDS / self._turn())))
+        single = self._turn()
+        self._calls = max(1, min(_MOST_CALLS, int(_TURN_SECONDS / single)))
         self._queueing *= self._calls
+        self._samples = [single] if self._calls == 1 else []
 
     @property
     def seconds(self) -> float:
@@ -69,7 +71,7 @@ class Stopwatch:
         hold = min(_LONGEST_GATE, 2 * self._queueing + 3e-4)
         delays = jax.device_put([np.uint32(hold * 1e9), np.uint32(0)], self._gpu)
         jax.block_until_ready(delays)
-        gate = _gate()
+        gate = _gate(self._gpu)
         opened = gate(delays[0])
         start = time.perf_counter()
         for _ in range(self._calls):
@@ -87,7 +89,13 @@ def _wait(result: Any) -> None:
 
 
 @functools.cache
-def _gate() -> Callable[[jax.Array], jax.Array]:
+def _gate(gpu: Any) -> Callable[[jax.Array], jax.Array]:
     """Waits for so many nanoseconds on the device, and then reads its clock."""
     kernel = Module(_GATE).gate
-    return jax.jit(lambda nanoseconds: kernel(1, 1)(nanoseconds, out(2, np.uint32)))
+
+    @jax.jit
+    def gate(nanoseconds: jax.Array) -> jax.Array:
+        with options(arch="sm_" + gpu.compute_capability.replace(".", "")):
+            return kernel(1, 1)(nanoseconds, out(2, np.uint32))
+
+    return gate

@@ -1,4 +1,4 @@
-"""`jk.tune` itself. What it needs is imported when it is called."""
+"""`jk.tune` itself."""
 
 from __future__ import annotations
 
@@ -8,7 +8,12 @@ from typing import Any
 import jax
 
 from jaxkern._errors import ArgumentError, CompileError, Error, LaunchError, ToolchainError
+from jaxkern._tune.call import Call
+from jaxkern._tune.expected import Expected
 from jaxkern._tune.results import Tuning, explain_failures
+from jaxkern._tune.search import search
+from jaxkern._tune.space import configurations, require_concrete
+from jaxkern._tune.trial import Trial
 
 
 def tune(
@@ -33,12 +38,6 @@ def tune(
     Raises:
         Error: If every configuration fails to compile, to launch or to give `expected`.
     """
-    from jaxkern._tune.call import Call
-    from jaxkern._tune.expected import Expected
-    from jaxkern._tune.search import search
-    from jaxkern._tune.space import configurations, require_concrete
-    from jaxkern._tune.trial import Trial
-
     if not callable(fn):
         raise ArgumentError(f"jk.tune takes the function to time first, but got {fn!r}.")
     for position, argument in enumerate(args, start=1):
