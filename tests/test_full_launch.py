@@ -68,6 +68,20 @@ __global__ void move(const __grid_constant__ CUtensorMap from,
                ::"l"(&to), "r"(column), "r"(row), "r"(memory) : "memory");
   asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;" ::: "memory");
 }
+
+struct Maps { CUtensorMap line, cube; };
+
+// Stores the same 64 numbers at the start of `line` and at (1, 2, 4) of `cube`.
+__global__ void stamp(const __grid_constant__ Maps maps) {
+  __shared__ alignas(128) int box[64];
+  for (int i = 0; i < 64; ++i) box[i] = i + 1;
+  asm volatile("fence.proxy.async;"
+               "cp.async.bulk.tensor.1d.global.shared::cta.bulk_group [%0, {0}], [%2];"
+               "cp.async.bulk.tensor.3d.global.shared::cta.bulk_group [%1, {4, 2, 1}], [%2];"
+               "cp.async.bulk.commit_group; cp.async.bulk.wait_group 0;"
+               ::"l"(&maps.line), "l"(&maps.cube), "r"(unsigned(__cvta_generic_to_shared(box)))
+               : "memory");
+}
 """)
 
 
@@ -200,6 +214,40 @@ def test_tma_stores_into_part_of_an_inout_from_a_shared_input(hopper):
     np.testing.assert_array_equal(jax.vmap(lambda c: move(x, to=jk.inout(c)))(canvases), expected)
 
 
+def stamp(line):
+    cube = jk.out((4, 7, 16), np.int32, fill=0)
+    maps = {"line": jk.tensor_map(jk.inout(line), 64), "cube": jk.tensor_map(cube, (2, 4, 8))}
+    return tma.stamp(1, 1)(maps)
+
+
+@pytest.mark.gpu
+def test_tensor_maps_of_any_rank_go_in_structs_and_stay_aligned_under_vmap(hopper):
+    lines, cubes = jax.vmap(stamp)(np.zeros((3, 67), np.int32))
+    line, cube = np.zeros(67), np.zeros((4, 7, 16))
+    line[:64] = np.arange(1, 65)
+    cube[1:3, 2:6, 4:12] = line[:64].reshape(2, 4, 8)
+    np.testing.assert_array_equal(lines, [line] * 3)
+    np.testing.assert_array_equal(cubes, [cube] * 3)
+
+
+@pytest.mark.gpu
+def test_a_bare_cubin_takes_the_full_launch(hopper):
+    x = normal(64, 32)
+    mirror, ring_of_4, move = (
+        jk.load(kernel.cubin)[kernel.symbol]
+        for kernel in (groups.mirror, groups.ring_of_4, tma.move)
+    )
+    y = mirror(64, 32, cooperative=True)(x, jk.scratch(x), jk.out(x))
+    np.testing.assert_array_equal(y, x[::-1, ::-1] + 1)
+    np.testing.assert_array_equal(ring(x, ring_of_4, None), ring_answer(x))
+    maps = (jk.tensor_map(each, x.shape) for each in (x, jk.out(x)))
+    np.testing.assert_array_equal(move(1, 1)(*maps, *np.int32([64, 32, x.nbytes]), None), x)
+
+
+def test_tensor_maps_in_a_struct_are_lowered_without_a_gpu():
+    assert "jaxkern_launch" in cuda_hlo(jax.vmap(stamp), np.zeros((3, 67), np.int32))
+
+
 @each_feature
 def test_it_is_lowered_for_a_gpu_without_one(launch, answer):
     assert cuda_hlo(jax.vmap(launch), normal(3, 64, 32)).count("jaxkern_launch") == 1
@@ -236,6 +284,7 @@ def test_a_launch_that_cannot_work_is_refused_when_tracing(launch, message):
         ((8, 10), (8, 4), None, "Rows must be a multiple of 16 bytes, not 40"),
         ((8, 16), (8, 2), None, "last axis must be a multiple of 16 bytes, not 8"),
         ((8, 16), (300, 4), None, "must be 1 to 256"),
+        ((8, 16), (256, 256), None, "The box has 262144 bytes"),
         ((8, 16), (16,), None, "a size for each of the 2 axes"),
         ((8, 16), (8, 16), 32, "32 bytes at most, not 64"),
         ((1,) * 5 + (4,), (1,) * 5 + (4,), None, "one to five axes"),

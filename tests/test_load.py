@@ -252,6 +252,7 @@ def test_a_launch_is_checked_against_the_image(build, kind, launch, message):
         ("ptx", "scale", "(const float*, int n, float*, float)", "`int n`, is an integer"),
         ("cubin", "weigh", "(const int* x, float* y)", r"weigh\(const float\*, float\*\)"),
         ("cubin", "weigh", "(const float* x, const float* y)", "No kernel that is present agrees"),
+        ("cubin", "weigh", "(const float*, float*, int)", "No kernel that is present agrees"),
         ("cubin", "other", "()", "(?s)Declared: other.*has: affine"),
     ],
 )
@@ -259,6 +260,12 @@ def test_declarations_must_agree_with_the_image(build, kind, name, declaration, 
     text = f"__global__ void {name}{declaration};"
     with jk.options(arch="sm_90a"), pytest.raises(jk.CompileError, match=message):
         _ = jk.load(build(kind, "sm_90a"), declarations=text)[name].signature
+
+
+def test_a_c_declaration_of_a_cpp_kernel_is_still_compared_by_type(build):
+    text = 'extern "C" __global__ void weigh(const int* x, float* y);'
+    with pytest.raises(jk.CompileError, match=r"`const int\* x`, has another type"):
+        _ = jk.load(build("ptx"), declarations=text).weigh.signature
 
 
 def test_a_declared_variable_must_agree_with_the_image(build):

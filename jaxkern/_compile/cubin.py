@@ -51,11 +51,12 @@ def read(data: bytes, label: str) -> Cubin:
     try:
         elf = ELFFile(io.BytesIO(data))
         _check_kind(elf, label)
-        sections = {section.name: section for section in _whole_sections(elf, len(data))}
+        in_order = _whole_sections(elf, len(data))
+        sections = {section.name: section for section in in_order}
         arch, virtual = _architectures(elf, sections)
         host = sections.get(".nv.host")
         machine = None if host is None else ELFFile(io.BytesIO(host.data())).get_machine_arch()
-        return Cubin(data, arch, virtual, *_contents(data, sections), machine)
+        return Cubin(data, arch, virtual, *_contents(data, arch, in_order), machine)
     except CompileError:
         raise
     except Exception as error:  # pyelftools raises many kinds for a damaged file.
@@ -123,14 +124,17 @@ def _records(section: Any) -> Iterator[tuple[int, bytes]]:
         offset = start + length
 
 
-def _contents(data: bytes, sections: dict[str, Any]) -> tuple[dict[str, Entry], dict[str, int]]:
+def _contents(
+    data: bytes, arch: str, in_order: list[Any]
+) -> tuple[dict[str, Entry], dict[str, int]]:
+    names = [section.name for section in in_order]
+    sections = dict(zip(names, in_order, strict=True))
     table = sections[".symtab"]
-    symbols, names = list(table.iter_symbols()), list(sections)
     records = _records(sections.get(".nv.info"))
     registers = dict(struct.unpack("<II", value) for kind, value in records if kind == _REGCOUNT)
-    reserved = _RESERVED_SHARED * any(s.name.startswith(".nv.reservedSmem") for s in symbols)
+    reserved = _RESERVED_SHARED * (int(arch[3:].rstrip("a")) >= 90)
     kernels, variables = {}, {}
-    for index, symbol in enumerate(symbols):
+    for index, symbol in enumerate(table.iter_symbols()):
         kind, place = symbol["st_info"]["type"], symbol["st_shndx"]
         if not isinstance(place, int):
             continue

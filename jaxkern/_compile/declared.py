@@ -106,6 +106,8 @@ def checked_signature(described: Compiled, shown: Sequence[Parameter]) -> tuple[
 def _difference(ctype: CType, shown: CType) -> str | None:
     if ctype.size != shown.size:
         return f"has {ctype.size} bytes, but the kernel's has {shown.size}"
+    if ctype.element and shown.element and shown.element.dtype not in (None, ctype.element.dtype):
+        return f"has another type than the kernel's {shown.name}"
     if shown.dtype and ctype.kind in (Kind.SCALAR, Kind.ENUM, Kind.POINTER):
         declared, actual = (
             "a float" if "float" in (each.dtype or "") else "an integer or a pointer"

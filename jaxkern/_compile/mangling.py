@@ -11,6 +11,15 @@ from jaxkern._source.tokens import join, nesting, split, split_list
 
 # Anonymous namespaces, and those that hold a library's version.
 _NAMELESS = r"(\(anonymous namespace\)|\b_INTERNAL_\w+|(?<=::)(__\d+|(THRUST|_V)_\d+_SM\w+))::"
+_SYNONYMS = {
+    "(long long|int64_t)": "long",
+    "(uint64_t|size_t)": "unsigned long",
+    "int32_t": "int",
+    "(unsigned int|uint32_t)": "unsigned",
+    "half": "__half",
+    "nv_bfloat16": "__nv_bfloat16",
+    "thrust::complex": "cuda::std::complex",
+}
 
 
 class Name(NamedTuple):
@@ -44,8 +53,12 @@ def parse(text: str) -> Name:
             inside = lists[token] = []
         elif token not in (">", ")"):
             base.append(token)
-    items = {opener: tuple(map(join, split_list(tokens))) for opener, tokens in lists.items()}
+    items = {opener: tuple(map(_text, split_list(tokens))) for opener, tokens in lists.items()}
     return Name(join(base), items.get("<", ()), items.get("("))
+
+
+def _text(tokens: list[str]) -> str:
+    return re.sub(r"(?<=[-)]) (?=[-\d])", "", join(tokens))
 
 
 def is_internal(symbol: str) -> bool:
@@ -56,7 +69,8 @@ def is_internal(symbol: str) -> bool:
 def canonical(text: str) -> str:
     """A type or a template argument, without the differences that make none to a launch."""
     text = re.sub(r"\b(\d+)[ul]+\b|\([\w ]+\) ?(?=-?\d)", r"\1", text, flags=re.IGNORECASE)
-    text = re.sub(r"\blong long\b", "long", re.sub(r"\bunsigned int\b", "unsigned", text))
+    for spelling, usual in _SYNONYMS.items():
+        text = re.sub(rf"\b{spelling}\b", usual, text)
     return text.replace(" ", "")
 
 

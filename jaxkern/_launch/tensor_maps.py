@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import math
+
 from jaxkern._launch.arguments import TensorMap
 from jaxkern._launch.arrays import Mismatch
 from jaxkern._launch.binding import Buffer, Descriptor, Slot
+from jaxkern._launch.device import MOST_SHARED
 
 # CUtensorMapDataType. The type matters to reductions; other dtypes move as unsigned words.
 _DATA_TYPES = {"int32": 3, "int64": 5, "float16": 6, "float32": 7, "float64": 8, "bfloat16": 9}
@@ -34,6 +37,8 @@ def _problem(tensor_map: TensorMap, shape: tuple[int, ...], itemsize: int) -> st
         return f"The box needs a size for each of the {len(shape)} axes."
     if not all(1 <= size <= 256 for size in box):
         return "Each size of the box must be 1 to 256."
+    if (nbytes := math.prod(box) * itemsize) > MOST_SHARED:
+        return f"The box has {nbytes} bytes, but no block has over {MOST_SHARED} of shared memory."
     if len(shape) > 1 and shape[-1] * itemsize % 16:
         return (
             f"Rows must be a multiple of 16 bytes, not {shape[-1] * itemsize}: pad the last axis."
