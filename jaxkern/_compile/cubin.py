@@ -16,7 +16,7 @@ MAGIC = b"\x7fELF"
 # The records of the .nv.info sections, which cuobjdump calls EIATTR_*.
 _MAX_THREADS, _REQNTID, _KPARAM_INFO, _REGCOUNT = 0x05, 0x10, 0x17, 0x2F
 _CTA_PER_CLUSTER, _KPARAM_INFO_V2, _LANGUAGE = 0x3D, 0x45, 0x66
-_TILE_IR = (7).to_bytes(4, "little")
+_TILE_IR = 7
 _ACCELERATOR_TARGET = 0x09  # in .nv.compat
 _IS_ENTRY = 0x10  # in a symbol's st_other
 _RESERVED_SHARED = 1024  # From sm_90 on, a kernel's shared section starts with the system's part.
@@ -163,4 +163,5 @@ def _entry(records: list[tuple[int, bytes]], shared: int, registers: int) -> Ent
     threads = math.prod(most) if most else None
     bounds = Bounds(threads, extent(_REQNTID), extent(_CTA_PER_CLUSTER), shared, False)
     in_order = tuple(sizes[position] for position in range(len(sizes)))
-    return Entry(in_order, bounds, registers, values.get(_LANGUAGE) == _TILE_IR)
+    languages = struct.iter_unpack("<I", values.get(_LANGUAGE, b""))  # Inline PTX adds one.
+    return Entry(in_order, bounds, registers, (_TILE_IR,) in languages)
