@@ -13,6 +13,10 @@ class CompileError(Error):
     __module__ = "jaxkern"
 
 
+class MissingFileError(CompileError, FileNotFoundError):
+    """A source or a binary is not where its path says."""
+
+
 class ArgumentError(Error, TypeError):
     """An argument or a symbol does not fit its declaration."""
 

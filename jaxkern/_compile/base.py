@@ -9,6 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Union
 
+from jaxkern._errors import ArgumentError
 from jaxkern._types import Parameter, Variable
 
 INTERPRETER_ARCH = "compute_80"
@@ -125,3 +126,21 @@ class Unit(abc.ABC):
     @abc.abstractmethod
     def evaluate(self, expression: str, arch: str) -> bool | int | float:
         """The value of a constant C++ expression."""
+
+
+def capability_of(arch: str) -> int:
+    """The compute capability of an architecture, such as 90 for "sm_90a"."""
+    return int("".join(filter(str.isdigit, arch)))
+
+
+def lookup(name: str, known: Sequence[str], what: str) -> str | None:
+    """The one of the qualified names `known` that `name` is, or is the end of."""
+    if name.removeprefix("::") in known:
+        return name.removeprefix("::")
+    found = [full for full in dict.fromkeys(known) if full.endswith("::" + name)]
+    if len(found) > 1:
+        raise ArgumentError(
+            f"{name} may be any of the {what} {', '.join(found)}. "
+            f'Give its full name, as in "{found[0]}".'
+        )
+    return found[0] if found else None

@@ -8,7 +8,16 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 
 from jaxkern._compile import declared, dtypes, mangling
-from jaxkern._compile.base import ArrayHint, Compiled, DType, Function, Hint, ScalarHint, Unit
+from jaxkern._compile.base import (
+    ArrayHint,
+    Compiled,
+    DType,
+    Function,
+    Hint,
+    ScalarHint,
+    Unit,
+    lookup,
+)
 from jaxkern._compile.mangling import Name, canonical, demangle
 from jaxkern._errors import ArgumentError, CompileError
 from jaxkern._types import CType, Kind, Parameter, Variable
@@ -77,7 +86,7 @@ class BinaryUnit(Unit):
             wanted, symbols = self.symbols[name], [name]
         else:
             wanted = mangling.parse(name)
-            symbols = _lookup(wanted.base, self.symbols, "kernels")
+            symbols = _symbols(wanted.base, self.symbols, "kernels")
         if not symbols:
             return None
         full = self.symbols[symbols[0]]
@@ -177,7 +186,7 @@ class BinaryFunction(Function):
 
     def _variable(self, name: str, sizes: Mapping[str, int]) -> Variable:
         names = {symbol: demangle(symbol) for symbol in sizes}
-        symbols = [name] if name in sizes else _lookup(name, names, "variables")
+        symbols = [name] if name in sizes else _symbols(name, names, "variables")
         if len(symbols) != 1:
             own = sorted(str(names[symbol]) for symbol in sizes if not mangling.is_internal(symbol))
             raise ArgumentError(
@@ -195,15 +204,10 @@ class BinaryFunction(Function):
         return f"\n  {self.unit.code.label} has:{''.join(lines)}"
 
 
-def _lookup(name: str, names: Mapping[str, Name], what: str) -> list[str]:
+def _symbols(name: str, names: Mapping[str, Name], what: str) -> list[str]:
     """The symbols whose qualified name is `name`, or else ends with it."""
-    exact = [symbol for symbol, full in names.items() if full.base == name.removeprefix("::")]
-    found = exact or [symbol for symbol, full in names.items() if full.base.endswith("::" + name)]
-    if len(bases := sorted({names[symbol].base for symbol in found})) > 1:
-        raise ArgumentError(
-            f"{name} may be any of the {what} {', '.join(bases)}. Give its full name."
-        )
-    return found
+    found = lookup(name, [full.base for full in names.values()], what)
+    return [symbol for symbol, full in names.items() if full.base == found]
 
 
 def _starts_with(texts: Sequence[str], arguments: Sequence[DType | str]) -> bool:

@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from jaxkern._compile import cubin, fatbin, toolchain
-from jaxkern._compile.base import Compiled
+from jaxkern._compile.base import Compiled, capability_of
 from jaxkern._compile.binary import Code, undeclared
 from jaxkern._compile.ptxas import assemble
-from jaxkern._errors import ArgumentError, CompileError
+from jaxkern._errors import ArgumentError, CompileError, MissingFileError
 from jaxkern._ptx import syntax
 from jaxkern._ptx.parser import parse
 from jaxkern._types import Parameter
@@ -20,14 +20,6 @@ _HOSTS = {"x86_64": "x64", "aarch64": "AArch64"}  # as pyelftools names them
 _PTX_DTYPES = {"f32": "float32", "f64": "float64"} | {
     f"{sign}{bits}": f"int{bits}" for sign in "su" for bits in (32, 64)
 }
-
-
-class UnreadableFileError(CompileError, OSError):
-    """`except OSError` catches it too."""
-
-
-class MissingFileError(UnreadableFileError, FileNotFoundError):
-    """`except FileNotFoundError` catches it too."""
 
 
 class Image(NamedTuple):
@@ -43,7 +35,7 @@ class Image(NamedTuple):
 
     @property
     def capability(self) -> int:
-        return _capability(self.arch)
+        return capability_of(self.arch)
 
     def runs_on(self, gpu: int) -> bool:
         if self.arch.endswith("a"):
@@ -76,11 +68,11 @@ class File(Code):
         images = [image for image in self.images if symbol in image.kernels]
         if arch.startswith("compute"):
             image, with_ptx = _for_interpreter(images)
-            arch = max(arch, image.arch.replace("sm", "compute"), key=_capability)
+            arch = max(arch, image.arch.replace("sm", "compute"), key=capability_of)
         else:
             image, with_ptx = self._for_gpu(images, arch)
             if not image.arch[-1].isdigit():  # Such PTX assembles only for a specific target.
-                arch = f"sm_{_capability(arch)}a"
+                arch = f"sm_{capability_of(arch)}a"
         code = image.machine_code
         data = code.data if code else None
         if image.ptx and arch.startswith("sm"):
@@ -100,7 +92,7 @@ class File(Code):
 
     def _for_gpu(self, images: Sequence[Image], arch: str) -> tuple[Image, Image | None]:
         """The image to launch, and the PTX that is the same program, for rewriting."""
-        fitting = [image for image in images if image.runs_on(_capability(arch))]
+        fitting = [image for image in images if image.runs_on(capability_of(arch))]
         if not fitting:
             raise CompileError(
                 f"{self.label} holds this kernel for {', '.join(i.arch for i in images)}, which "
@@ -132,10 +124,6 @@ def _is_origin(image: Image, code: cubin.Cubin) -> bool:
     return image.ptx_version <= (major - 4, minor)
 
 
-def _capability(arch: str) -> int:
-    return int(re.sub(r"\D", "", arch))
-
-
 def _contents(source: object) -> tuple[str, bytes]:
     """A name for errors, and the bytes."""
     if isinstance(source, bytes | bytearray | memoryview):
@@ -152,7 +140,7 @@ def _contents(source: object) -> tuple[str, bytes]:
         with open(path, "rb") as stream:
             return path, stream.read()
     except (OSError, ValueError) as error:
-        kind = MissingFileError if isinstance(error, FileNotFoundError) else UnreadableFileError
+        kind = MissingFileError if isinstance(error, FileNotFoundError) else CompileError
         raise kind(
             f"Cannot read {path:.300}: {getattr(error, 'strerror', error)}.\n"
             "  Give the path of a cubin, a fatbin or PTX."

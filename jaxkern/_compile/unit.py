@@ -10,7 +10,7 @@ import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from jaxkern._compile import build, templates, tile
-from jaxkern._compile.base import Compiled, DType, Function, Hint, Unit
+from jaxkern._compile.base import Compiled, DType, Function, Hint, Unit, lookup
 from jaxkern._compile.diagnostics import Origin
 from jaxkern._compile.flags import translate
 from jaxkern._compile.source import (
@@ -20,7 +20,7 @@ from jaxkern._compile.source import (
     checked_strings,
     depends_on_target,
 )
-from jaxkern._errors import ArgumentError, CompileError
+from jaxkern._errors import ArgumentError, CompileError, MissingFileError
 from jaxkern._source import files
 from jaxkern._source.heads import Head
 from jaxkern._source.scan import Scan
@@ -29,10 +29,6 @@ from jaxkern._types import CType, Parameter
 
 # A function may exist for some targets only, and is looked for in each of these.
 _LISTED_TARGETS = ("sm_90a", "sm_80", "sm_100a", "sm_120a", "sm_75")
-
-
-class _MissingFileError(CompileError, FileNotFoundError):
-    pass
 
 
 def from_text(
@@ -75,7 +71,7 @@ def from_file(
     full = os.path.abspath(os.path.expanduser(os.fsdecode(path)))
     if not os.path.isfile(full):
         problem = "is a folder" if os.path.isdir(full) else "does not exist"
-        raise _MissingFileError(f"{full:.300} {problem}. Give the path of a .cu or .cuh file.")
+        raise MissingFileError(f"{full:.300} {problem}. Give the path of a .cu or .cuh file.")
     return _unit(lambda: files.read(full), full, defines, options, include_dirs, headers, None)
 
 
@@ -138,7 +134,7 @@ class SourceUnit(Unit):
             template = self.function(match[1])
             return template and template.instantiate(templates.split_arguments(match[2]))
         for scan in self._scans():
-            if found := _lookup(name, list(scan.functions), "functions"):
+            if found := lookup(name, list(scan.functions), "functions"):
                 return self._functions.setdefault((name, ()), self._function(scan, found, ()))
         scan = next(self._scans())
         return self._function(scan, name, ()) if scan.may_hide_kernel(name) else None
@@ -264,21 +260,8 @@ class SourceFunction(Function):
             )
 
 
-def _lookup(name: str, known: Sequence[str], what: str) -> str | None:
-    """The one of the qualified names `known` that `name` is, or is the end of."""
-    if name.removeprefix("::") in known:
-        return name.removeprefix("::")
-    found = [full for full in dict.fromkeys(known) if full.endswith("::" + name)]
-    if len(found) > 1:
-        raise ArgumentError(
-            f"{name} may be any of the {what} {', '.join(found)}. "
-            f'Give its full name, as in "{found[0]}".'
-        )
-    return found[0] if found else None
-
-
 def _variable(scan: Scan, name: str) -> str:
-    found = _lookup(name.partition("<")[0], scan.variables, "variables")
+    found = lookup(name.partition("<")[0], scan.variables, "variables")
     if found is None:
         known = ", ".join(dict.fromkeys(scan.variables)) or "none"
         raise ArgumentError(

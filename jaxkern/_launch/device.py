@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import functools
-import re
 from dataclasses import dataclass
 
 import jax
 
-from jaxkern._compile.base import INTERPRETER_ARCH
+from jaxkern._compile.base import INTERPRETER_ARCH, capability_of
 from jaxkern._launch import driver
 from jaxkern._launch.options import current
 
@@ -45,7 +44,7 @@ class Device:
     @property
     def capability(self) -> int:
         """The compute capability as a number, such as 90."""
-        return _capability(self.arch)
+        return capability_of(self.arch)
 
     @property
     def multiprocessors(self) -> int:
@@ -74,17 +73,13 @@ def device() -> Device:
     """The target: the `arch` of `jk.options` if set, else the local GPU, else the interpreter."""
     named, local = current().arch, _local_arch()
     if named is not None:
-        return Device(named, local is not None and _capability(local) == _capability(named))
+        return Device(named, local is not None and capability_of(local) == capability_of(named))
     return Device(local, is_local=True) if local else Device(INTERPRETER_ARCH, is_interpreter=True)
 
 
 def real_arch(arch: str) -> str:
     """The architecture whose machine code stands for `arch`: the driver is given only cubins."""
     return arch.replace("compute_", "sm_")
-
-
-def _capability(arch: str) -> int:
-    return int(re.sub(r"\D", "", arch))
 
 
 @functools.cache
