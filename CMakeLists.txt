@@ -31,9 +31,10 @@ target_include_directories(_native SYSTEM PRIVATE ${XLA_INCLUDE_DIR} ${CUDA_INCL
 target_link_libraries(_native PRIVATE ${CMAKE_DL_LIBS})
 target_compile_options(_native PRIVATE -O2 -Wall -Wextra $<$<BOOL:${JAXKERN_WERROR}>:-Werror>)
 
-# PTX has directed rounding and wrapping integers, and fuses only where it says so.
+# PTX has wrapping integers, and fuses only where it says so. Rounding modes are set outside the
+# functions that compute, so those need no -frounding-math, which would keep them from vectorising.
 set_source_files_properties(${INTERPRETER_SOURCES} PROPERTIES
-                            COMPILE_OPTIONS "-frounding-math;-ffp-contract=off;-fwrapv;-fno-math-errno;-fno-trapping-math")
+                            COMPILE_OPTIONS "-ffp-contract=off;-fwrapv;-fno-math-errno;-fno-trapping-math")
 
 if(JAXKERN_SANITIZE)
   target_compile_options(_native PRIVATE -fsanitize=${JAXKERN_SANITIZE} -fno-sanitize-recover=all -g1)

@@ -15,8 +15,21 @@ struct Access {
   uint32_t element_bytes;
 };
 
+Span ResolveLocal(const Warp& warp, uint64_t depth, uint64_t address);
+
 // The region that owns an address of that space. It is empty if there is none.
-Span Resolve(const Warp& warp, Space space, uint64_t address);
+inline Span Resolve(const Warp& warp, Space space, uint64_t address) {
+  uint64_t number = Regions::Number(address);
+  if (space == Space::kShared || number == kSharedRegion) {
+    uint64_t window = space == Space::kShared ? 0 : kSharedWindow;
+    number = SharedVariables::Number(address - window);
+    if (number >= warp.block.shared_variables.size()) return {};
+    return {warp.block.shared_variables[number], window + SharedVariables::Start(number)};
+  }
+  const std::vector<Region>& regions = warp.block.memory->regions;
+  if (number < regions.size()) return {regions[number], Regions::Start(number)};
+  return number >= kFirstFrame ? ResolveLocal(warp, number - kFirstFrame, address) : Span();
+}
 
 [[noreturn]] void AccessFault(const Warp& warp, int lane, const Access& access, uint64_t address);
 
@@ -30,32 +43,47 @@ inline bool Permits(const Span& span, const Access& access) {
   return reachable && span.size >= access.bytes && (span.writable || access.kind == Access::kRead);
 }
 
-// Calls `visit(span, offsets, lanes)` for each region that the lanes reach, or faults. The offsets
-// are from `span.data`, and are valid for all 32 lanes. `Bits` is the type of an address.
+// Calls `visit(span, offsets, lanes, pattern)` for each region that the lanes reach, or faults.
+// The offsets are from `span.data`, and are valid for all 32 lanes. `Bits` is the type of an
+// address. This is the interpreter's hottest check, so it makes one pass over the lanes.
 template <class Bits, class Visit>
 void ForEachSpan(const Warp& warp, const Access& access, Mask lanes, Visit visit) {
+  constexpr Bits kOutside = 1, kDiffers = 2, kSkips = 4;
   const Bits* bases = warp.Get<Bits>(access.address.base);
-  while (lanes) {
-    int first = First(lanes);
+  for (Mask group = lanes; lanes;) {
+    int first = First(group);
     Bits address = bases[first] + Bits(access.address.offset);
-    Span span = Resolve(warp, access.address.space, address);
-    Bits shift = access.address.offset - span.start;
+    const Span span = Resolve(warp, access.address.space, address);
+    Bits shift = access.address.offset - span.start, own = address - span.start;
     Bits last = span.size - access.bytes, misalignment = access.alignment - 1;
-    alignas(64) Bits offsets[kLanes];
-    Mask inside = lanes & Where([&](int i) {
-                    Bits offset = bases[i] + shift;
-                    bool good = (offset <= last) & ((offset & misalignment) == 0);
-                    offsets[i] = offset & -Bits(good);
-                    return good;
-                  });
-    if (!(inside >> first & 1) || !Permits(span, access)) [[unlikely]] {
+    auto outside = [&](Bits offset) { return (offset > last) | ((offset & misalignment) != 0); };
+    if (!Permits(span, access) || outside(own)) [[unlikely]] {
       AccessFault(warp, first, access, address);
     }
+    alignas(64) Bits offsets[kLanes];
+    Bits findings = 0, step = access.bytes, start = own - first * step, expected = start;
+    JAXKERN_INDEPENDENT
+    for (int i = 0; i < kLanes; ++i, expected += step) {
+      Bits idle = -Bits((group & kLaneBits[i]) == 0);
+      Bits offset = offsets[i] = ((bases[i] + shift) & ~idle) | (own & idle);
+      findings |= (-Bits(outside(offset)) & kOutside) | (-Bits(offset != own) & kDiffers) |
+                  (-Bits(offset != expected) & ~idle & kSkips);
+    }
+    if (findings & kOutside) [[unlikely]] {
+      group &= ~Where([&](int i) { return outside(offsets[i]); });
+      continue;
+    }
+    Pattern pattern = Pattern::kScattered;
     if (span.lane_stride) {
       for (int i = 0; i < kLanes; ++i) offsets[i] += i * span.lane_stride;
+    } else if (!(findings & kDiffers)) {
+      pattern = Pattern::kSame;
+    } else if (!(findings & kSkips) && start <= own && start + (kLanes - 1) * step <= last) {
+      pattern = Pattern::kConsecutive;
+      offsets[0] = start;
     }
-    visit(span, offsets, inside);
-    lanes &= ~inside;
+    visit(span, offsets, group, pattern);
+    group = lanes &= ~group;
   }
 }
 

@@ -99,10 +99,10 @@ void BindCopyArrive(Binder& b) {
   MbarrierAccess at(b, 0);
   b.Emit([=](Warp& w, Mask lanes) {
     for (int lane : Each(lanes)) Complete(w, lane, 0);
-    w.block.races.Fence(w, lanes);
+    w.block.races.order.Fence(w, lanes);
     for (int lane : Each(lanes)) {
       at(w, lane, [&](Mbarrier& barrier, uint64_t address) {
-        w.block.races.Publish(w.Thread(lane), address);
+        w.block.races.order.Publish(w.Thread(lane), address);
         if (count) Arrive(w, lane, barrier, count);
       });
     }
@@ -148,12 +148,12 @@ void BindArrive(Binder& b, bool drops) {
   MbarrierAccess at(b, 1);
   Value counts = b.size() > 2 ? b.Read(2, kB32) : b.Constant(1), state = b.Output(b[0], kB64);
   b.Emit([=](Warp& w, Mask lanes) {
-    w.block.races.Fence(w, lanes);
+    w.block.races.order.Fence(w, lanes);
     for (int lane : Each(lanes)) {
       at(w, lane, [&](Mbarrier& barrier, uint64_t address) {
         uint32_t count = w.Get(counts)[lane];
         w.Get<uint64_t>(state)[lane] = std::bit_cast<uint64_t>(barrier);
-        w.block.races.Publish(w.Thread(lane), address);
+        w.block.races.order.Publish(w.Thread(lane), address);
         if (drops) barrier.expected -= count;
         Arrive(w, lane, barrier, count);
       });
@@ -173,7 +173,7 @@ void BindTest(Binder& b) {
         uint32_t phase = parity ? w.Get(phases)[lane] & 1
                                 : std::bit_cast<Mbarrier>(w.Get<uint64_t>(phases)[lane]).phase;
         w.Get(result)[lane] = ToLane(phase != barrier.phase);
-        if (phase != barrier.phase) w.block.races.Acquire(w.Thread(lane), address);
+        if (phase != barrier.phase) w.block.races.order.Acquire(w.Thread(lane), address);
       });
     }
   });

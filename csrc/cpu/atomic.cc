@@ -57,7 +57,7 @@ uint64_t Update(Kind kind, const Type& type, uint64_t old, uint64_t x, uint64_t 
 struct Atomic {
   void operator()(Warp& w, Mask lanes) const {
     Races& races = w.block.races;
-    if (releases) races.Fence(w, lanes);
+    if (releases) races.order.Fence(w, lanes);
     if (returns) w.Poll();
     for (int lane : Each(lanes)) {
       Target target = Locate(w, lane, access);
@@ -65,9 +65,9 @@ struct Atomic {
       uint64_t old = 0;
       std::memcpy(&old, target.data, access.bytes);
       uint64_t updated = Update(kind, type, old, Get(w, x, lane), Get(w, y, lane), target.space);
-      races.Acquire(w.Thread(lane), target.address);
+      races.order.Acquire(w.Thread(lane), target.address);
       WriteBytes(w, lane, target, &updated, access.bytes, Races::kStrong);
-      races.Publish(w.Thread(lane), target.address);
+      races.order.Publish(w.Thread(lane), target.address);
       if (!returns) continue;
       std::memcpy(w.Get<char>(result) + lane * (result.wide ? 8 : 4), &old, result.wide ? 8 : 4);
       if (target.space != Space::kGlobal) continue;

@@ -12,6 +12,8 @@
 namespace jaxkern::cpu {
 namespace {
 
+constexpr uint32_t kMaxInvariantRows = 256;
+
 bool IsRegister(const Operand& operand) {
   return operand.kind == Operand::kRegister || operand.kind == Operand::kNegated;
 }
@@ -78,7 +80,10 @@ void Binder::Bind(size_t routine) {
                                   std::pair(&routine_->parameters, &function_->parameters)}) {
     for (const Operand& operand : *operands) {
       CheckIntact(operand.kind == Operand::kRegister || operand.kind == Operand::kLocal);
-      if (IsRegister(operand)) registers_[operand.value].confined = false;
+      if (IsRegister(operand)) {
+        registers_[operand.value].confined = false;
+        registers_[operand.value].definitions += 2;
+      }
       passed->push_back(Pass(operand, true));
     }
   }
@@ -116,6 +121,12 @@ void Binder::Survey() {
   }
   for (size_t i = 0; i < statements.size(); ++i) {
     blocks[i + 1] += blocks[i];
+    const std::vector<Operand>& operands = statements[i].operands;
+    if (!operands.empty() && operands[0].kind != Operand::kAddress) {
+      VisitLeaves(operands[0], [&](const Operand& operand) {
+        if (IsRegister(operand)) ++registers_[operand.value].definitions;
+      });
+    }
     VisitLeaves(statements[i], [&](const Operand& operand) {
       if (!IsRegister(operand)) return;
       Register& r = registers_[operand.value];
@@ -182,12 +193,31 @@ Value Binder::Allocate(bool wide, bool borrow) {
     return value;
   }
   if (function_->rows > 1 << 20) Refuse("needs more registers than the interpreter has");
-  Value value{uint32_t(function_->rows * sizeof(Row)), false, wide};
+  Value value{uint32_t(function_->rows * sizeof(Row)), Value::kFrame, wide};
   function_->rows += 1 + wide;
   return value;
 }
 
 Value Binder::Temporary(bool wide) { return temporaries_.emplace_back(Allocate(wide, true)); }
+
+Value Binder::Invariant(bool wide, std::function<void(Warp&, Mask, Value)> fill) {
+  if (program.invariant_rows >= kMaxInvariantRows) {
+    Value value = Temporary(wide);
+    Emit([=](Warp& w, Mask lanes) { fill(w, lanes, value); });
+    return value;
+  }
+  Value value{uint32_t(program.invariant_rows * sizeof(Row)), Value::kInvariant, wide};
+  program.invariant_rows += 1 + wide;
+  program.prologue.push_back([=](Warp& w, Mask lanes) { fill(w, lanes, value); });
+  return value;
+}
+
+Value Binder::Special(std::string_view name) {
+  if (auto known = specials_.find(name); known != specials_.end()) return known->second;
+  Value value = ReadSpecial(*this, name);
+  if (value.bank != Value::kFrame) specials_[name] = value;
+  return value;
+}
 
 Value Binder::RegisterOf(const Operand& operand, bool written) {
   Register& r = registers_[operand.value];
@@ -198,22 +228,18 @@ Value Binder::RegisterOf(const Operand& operand, bool written) {
                  guard_ == Step::kAlways;
     r.value = Allocate(bits == 64, r.borrowed);
   }
+  Require(!written || r.value->bank == Value::kFrame);
   return *r.value;
 }
 
 Value Binder::Carry() { return carry_ ? *carry_ : carry_.emplace(Allocate(false, false)); }
-
-void Binder::SetCarry(Value value) {
-  Apply(Copy(false), {value});
-  program.steps.back().result = Carry();
-}
 
 Value Binder::Constant(uint64_t bits, bool wide) {
   if (!wide) bits = uint32_t(bits);
   auto [entry, added] = constants_.try_emplace({bits, wide});
   if (added) {
     size_t row = program.constants.size();
-    entry->second = {uint32_t(row * sizeof(Row)), true, wide};
+    entry->second = {uint32_t(row * sizeof(Row)), Value::kConstant, wide};
     program.constants.resize(row + 1 + wide);
     auto* lanes = reinterpret_cast<char*>(program.constants.data() + row);
     for (int lane = 0; lane < kLanes; ++lane)
@@ -286,7 +312,7 @@ Value Binder::Read(const Operand& operand, const Type& type) {
       Require(wide);
       return AddressOf(operand);
     case Operand::kSpecial:
-      return Resize(ReadSpecial(*this, operand.text), wide, false);
+      return Resize(Special(operand.text), wide, false);
     case Operand::kVector:
       return Read(Items(operand, 1)[0], type);
     default:
@@ -316,7 +342,7 @@ std::optional<Local> Binder::NamedLocal(const Operand& address, uint32_t bytes) 
 Passed Binder::Pass(const Operand& operand, bool result) {
   if (operand.kind == Operand::kLocal) return {false, {}, function_->locals[operand.value]};
   Require(!result || operand.kind == Operand::kRegister);
-  Value value = operand.kind == Operand::kRegister ? RegisterOf(operand, false)
+  Value value = operand.kind == Operand::kRegister ? RegisterOf(operand, result)
                 : operand.kind == Operand::kFloat  ? Read(operand, kB32)
                                                    : Read(operand, kB64);
   return {true, value, {0, value.wide ? 8u : 4u}};
@@ -326,14 +352,26 @@ void Binder::Write(const Operand& operand, const Type& type, Value value) {
   if (operand.kind == Operand::kSink) return;
   if (operand.kind == Operand::kVector) return Write(Items(operand, 1)[0], type, value);
   Require(operand.kind == Operand::kRegister && operand.offset == 0);
-  Value target = RegisterOf(operand, true);
-  value = Resize(value, target.wide, type.is_signed());
-  auto is_value = [&](Value other) { return !value.constant && other.offset == value.offset; };
-  bool just_computed = std::ranges::any_of(temporaries_, is_value) && program.steps.back().kernel &&
-                       is_value(program.steps.back().result) &&
-                       program.steps.back().guard == guard_;
-  if (!just_computed) Apply(Copy(value.wide), {value});
-  program.steps.back().result = target;
+  value = Resize(value, routine_->registers[operand.value] == 64, type.is_signed());
+  Register& r = registers_[operand.value];
+  if (value.bank != Value::kFrame && r.definitions == 1 && !r.value) {
+    r.value = value;
+    return;
+  }
+  Assign(RegisterOf(operand, true), value);
+}
+
+// The step that has just computed a temporary can write to the target instead.
+void Binder::Assign(Value target, Value value) {
+  auto is_value = [&](Value other) {
+    return value.bank == Value::kFrame && other.offset == value.offset;
+  };
+  if (std::ranges::any_of(temporaries_, is_value) && program.steps.back().kernel &&
+      is_value(program.steps.back().result) && program.steps.back().guard == guard_) {
+    program.steps.back().result = target;
+  } else {
+    AddComputation(Copy(value.wide).kernel, target, {value}, Rounding::kNearest);
+  }
 }
 
 Value Binder::Output(const Operand& operand, const Type& type) {
@@ -357,13 +395,27 @@ Value Binder::Apply(const Operation& operation, std::initializer_list<Value> sou
   unsigned wide = operation.wide & 1, bit = 0;
   for (Value source : sources) wide |= source.wide << ++bit;
   Require(wide == operation.wide && std::ssize(sources) == operation.arity);
+  auto is_invariant = [](Value source) { return source.bank != Value::kFrame; };
+  if (std::ranges::all_of(sources, is_invariant) && rounding == Rounding::kNearest &&
+      program.invariant_rows < kMaxInvariantRows) {
+    std::array<Value, 4> x;
+    std::ranges::copy(sources, x.begin());
+    return Invariant(wide & 1, [x, kernel = operation.kernel](Warp& w, Mask lanes, Value result) {
+      kernel(w.Get(result), w.Get(x[0]), w.Get(x[1]), w.Get(x[2]), w.Get(x[3]), lanes);
+    });
+  }
   Value result = Temporary(wide & 1);
+  AddComputation(operation.kernel, result, sources, rounding);
+  return result;
+}
+
+void Binder::AddComputation(Kernel kernel, Value result, std::initializer_list<Value> sources,
+                            Rounding rounding) {
   Step& step = AddStep(rounding == Rounding::kNearest ? Step::kCompute : Step::kRounded);
   step.rounding = rounding;
-  step.kernel = operation.kernel;
+  step.kernel = kernel;
   step.result = result;
   std::ranges::copy(sources, step.sources);
-  return result;
 }
 
 void Binder::Emit(Action action) { AddStep(Step::kAction).action = std::move(action); }

@@ -78,11 +78,14 @@ class Binder {
   // The register that an action must write for it to end up in `operand`.
   Value Output(const Operand& operand, const Type& type);
 
+  Value Special(std::string_view name);
   Value Carry();  // the flag of extended arithmetic
-  void SetCarry(Value value);
+  void Assign(Value target, Value value);
 
   Value Constant(uint64_t bits, bool wide = false);
   Value Temporary(bool wide);
+  // A value that a thread has alike in every block. `fill` computes the given lanes of it.
+  Value Invariant(bool wide, std::function<void(Warp&, Mask, Value)> fill);
   Value Apply(const Operation& operation, std::initializer_list<Value> sources,
               Rounding rounding = Rounding::kNearest);
   void Emit(Action action);
@@ -96,7 +99,8 @@ class Binder {
   struct Register {
     std::optional<Value> value;
     size_t first = 0, last = 0, uses_in_first = 0;  // statements
-    bool confined = true;                           // to one basic block
+    size_t definitions = 0;
+    bool confined = true;  // to one basic block
     bool borrowed = false;
   };
   struct Deferred {
@@ -115,8 +119,11 @@ class Binder {
   Value Resize(Value value, bool wide, bool is_signed);
   Value AddressOf(const Operand& operand);
   Step& AddStep(Step::Kind kind);
+  void AddComputation(Kernel kernel, Value result, std::initializer_list<Value> sources,
+                      Rounding rounding);
 
   std::map<std::pair<uint64_t, bool>, Value> constants_;
+  std::map<std::string_view, Value> specials_;
 
   const Routine* routine_ = nullptr;
   Function* function_ = nullptr;

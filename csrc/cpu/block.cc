@@ -35,11 +35,6 @@ Block::Block(const Launch& launch, std::function<std::string()> watch)
     : launch(launch), races(*this), watch_(std::move(watch)) {
   for (uint32_t warp = 0; warp * kLanes < launch.Threads(); ++warp) {
     warps_.emplace_back(*this, warp);
-    for (auto& axis : thread_index) axis.emplace_back();
-    for (int lane = 0; lane < kLanes; ++lane) {
-      Launch::Dim3 thread = Unravel(warp * kLanes + lane, launch.block);
-      for (int axis = 0; axis < 3; ++axis) thread_index[axis][warp][lane] = thread[axis];
-    }
   }
   auto size_of = [&](uint32_t variable) -> uint64_t {
     int64_t size = launch.program.variables[variable].size;
@@ -68,7 +63,7 @@ void Block::Start(Memory& example, uint64_t number) {
   Poison(shared.data(), shared.size());
   copies.clear();
   races.Start();
-  std::ranges::fill(barriers_, Barrier());
+  if (std::exchange(at_barriers_, 0)) std::ranges::fill(barriers_, Barrier());
   live_warps_ = warps_.size();
   for (Warp& warp : warps_) warp.Start();
 }
@@ -116,7 +111,9 @@ bool Block::Arrive(Warp& warp, int lane, uint32_t id, uint32_t threads, bool wai
   barrier.tally.threads += std::popcount(warp.alive());
   barrier.tally.votes += votes;
   ++barrier.warps;
-  races.Arrive(warp, id, waits);
+  ++at_barriers_;
+  // What a waiting warp knows is gathered when it passes, if that is needed at all.
+  if (!waits) races.order.Arrive(warp, id);
   return TryBarrier(barrier) || !waits;
 }
 
@@ -124,18 +121,22 @@ bool Block::TryBarrier(Barrier& barrier) {
   if (!barrier.warps || barrier.warps < (barrier.expected ? barrier.expected : live_warps_)) {
     return false;
   }
-  races.Pass(&barrier - barriers_, barrier.waiting,
-             uint32_t(std::popcount(barrier.waiting)) == live_warps_);
+  if (barrier.waiting == barrier.arrived && barrier.warps == live_warps_) {
+    races.Forget();
+  } else {
+    races.order.Pass(&barrier - barriers_, barrier.waiting);
+  }
   for (int warp : Each(barrier.waiting)) {
     tallies_[warp] = barrier.tally;
     warps_[warp].Release();
   }
+  at_barriers_ -= barrier.warps;
   barrier = Barrier();
   return true;
 }
 
 void Block::Retire() {
-  if (--live_warps_ == 0) return;
+  if (--live_warps_ == 0 || !at_barriers_) return;
   for (Barrier& barrier : barriers_) TryBarrier(barrier);
 }
 
@@ -177,9 +178,12 @@ void Block::Deadlock() const {
   first_warp->FaultAt(*first, message);
 }
 
-std::string Block::NameThread(uint32_t thread) const {
-  return Triple(Unravel(thread, launch.block));
+Launch::Dim3 Block::ThreadIndex(uint32_t thread) const {
+  auto [x, y, z] = launch.block;
+  return {thread % x, thread / x % y, thread / x / y};
 }
+
+std::string Block::NameThread(uint32_t thread) const { return Triple(ThreadIndex(thread)); }
 
 void Block::Fault(uint32_t thread, uint32_t place, const std::string& message) const {
   std::string line = launch.program.Where(place);

@@ -49,12 +49,13 @@ class Block {
   const Tally& tally(const Warp& warp) const { return tallies_[warp.index]; }
 
   [[noreturn]] void Fault(uint32_t thread, uint32_t place, const std::string& message) const;
+  Launch::Dim3 ThreadIndex(uint32_t thread) const;
   std::string NameThread(uint32_t thread) const;
 
   const Launch& launch;
   Memory* memory = nullptr;
   Launch::Dim3 index{};
-  std::vector<Meeting::Lanes> thread_index[3];  // by axis and warp
+
   uint64_t clock = 0;
 
   std::vector<char> shared;
@@ -76,7 +77,7 @@ class Block {
   std::function<std::string()> watch_;
   uint32_t fuel_ = 1;
   std::deque<Warp> warps_;
-  uint32_t live_warps_ = 0;
+  uint32_t live_warps_ = 0, at_barriers_ = 0;
   Barrier barriers_[kBarriers];
   Tally tallies_[kLanes];
 

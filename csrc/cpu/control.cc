@@ -103,16 +103,17 @@ void BindFence(Binder& b) {
   b.Take("gl");
   b.Emit([](Warp& w, Mask lanes) {
     w.Poll();
-    w.block.races.Fence(w, lanes);
+    w.block.races.order.Fence(w, lanes);
   });
 }
 
 void BindWarpBarrier(Binder& b) {
   b.NeedOne({"sync"});
-  Meeting meeting{"__syncwarp", b.Read(0, kB32), false, {}, {}, [](Warp& w, Mask lanes, auto&) {
-                    w.block.races.Meet(w, lanes);
-                    return true;
-                  }};
+  Meeting meeting{
+      "__syncwarp", b.Read(0, kB32), false, {}, {}, [](Warp& w, Mask lanes, const auto&) {
+        w.block.races.order.Meet(w, lanes);
+        return true;
+      }};
   b.Emit([=](Warp& w, Mask lanes) { w.Meet(lanes, meeting); });
 }
 
@@ -132,13 +133,18 @@ void BindBarrier(Binder& b) {
       aligned,
       {b.Read(id, kB32), counted ? b.Read(reduces + 1, kB32) : b.Constant(0)},
       {},
-      [=](Warp& w, Mask lanes, Meeting::Exchange& x) {
+      [=](Warp& w, Mask lanes, const Meeting::Exchange& x) {
         int lane = First(lanes);
         Mask votes = reduces ? lanes & Where([&](int i) { return x.in[2][i] != 0; }) : 0;
         return w.block.Arrive(w, lane, x.in[0][lane], x.in[1][lane], waits, std::popcount(votes));
       }};
   if (reduces) meeting.inputs.push_back(b.Read(b.size() - 1, kPred));
-  b.Emit([=](Warp& w, Mask lanes) { w.Meet(lanes, meeting); });
+  b.Emit([=](Warp& w, Mask lanes) {
+    if (reduces || lanes != w.alive()) return w.Meet(lanes, meeting);
+    int lane = First(lanes);
+    uint32_t number = w.Get(meeting.inputs[0])[lane], threads = w.Get(meeting.inputs[1])[lane];
+    if (!w.block.Arrive(w, lane, number, threads, waits, 0)) w.Hold(lanes, meeting);
+  });
   if (!reduces) return;
   int operation = b.NeedOne({"popc", "and", "or"});
   Value result = b.Output(b[0], b.TakeType({operation ? "pred" : "u32"}));

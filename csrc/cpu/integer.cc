@@ -43,10 +43,11 @@ void WriteSum(Binder& b, const Type& type, Value x, Value y, bool subtracts) {
   Value sum = b.Apply(LANE(type, Simd([](T p, T q, uint32_t c) { return T(p + q + (c & 1)); })),
                       {x, y, carry});
   if (carry_out) {
-    b.SetCarry(b.Apply(LANE(type, Simd([](T p, T q, T s) {
-                              return uint32_t(((p & q) | ((p | q) & ~s)) >> (8 * sizeof(T) - 1));
-                            })),
-                       {x, y, sum}));
+    b.Assign(b.Carry(),
+             b.Apply(LANE(type, Simd([](T p, T q, T s) {
+                            return uint32_t(((p & q) | ((p | q) & ~s)) >> (8 * sizeof(T) - 1));
+                          })),
+                     {x, y, sum}));
   }
   b.Write(type, sum);
 }

@@ -5,6 +5,7 @@
 #include <array>
 #include <bit>
 #include <cstdint>
+#include <cstring>
 #include <type_traits>
 #include <utility>
 
@@ -77,13 +78,23 @@ Mask Where(Test test) {
   return lanes;
 }
 
+// `condition ? a : b`, which a vectoriser never takes for a branch.
+template <class T>
+T Choose(bool condition, T a, T b) {
+  return (a & -T(condition)) | (b & ~-T(condition));
+}
+
 template <class T>
 void Blend(T* to, const T* from, Mask lanes) {
   JAXKERN_INDEPENDENT
-  for (int i = 0; i < kLanes; ++i) {
-    T keep = -T((lanes & kLaneBits[i]) == 0);
-    to[i] = (to[i] & keep) | (from[i] & ~keep);
-  }
+  for (int i = 0; i < kLanes; ++i) to[i] = Choose(lanes & kLaneBits[i], from[i], to[i]);
+}
+
+template <class T>
+T Peek(const char* data) {
+  T value;
+  std::memcpy(&value, data, sizeof value);
+  return value;
 }
 
 // `Fast(Body)` is the function `Body`, compiled for the widest vectors that this processor has.

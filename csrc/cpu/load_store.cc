@@ -1,4 +1,5 @@
 // ld, st, and the instructions that only advise the caches.
+#include <algorithm>
 #include <cstring>
 
 #include "cpu/access.h"
@@ -22,26 +23,25 @@ uint64_t GenericStart(const Transfer& t, const Span& span) {
 }
 
 template <class Bits>
-bool Consecutive(const Bits* offsets, Bits step) {
-  Bits differences = 0;
-  for (int i = 0; i < kLanes; ++i) differences |= offsets[i] ^ (offsets[0] + i * step);
-  return !differences;
-}
-
-template <class T>
-T Peek(const char* data) {
-  T value;
-  std::memcpy(&value, data, sizeof value);
-  return value;
+Races::Touch TouchOf(const Transfer& t, const Warp& w, const Span& span, const Bits* offsets,
+                     uint32_t* narrow, Mask lanes, Pattern pattern) {
+  if constexpr (sizeof(Bits) == 8) {
+    std::copy_n(offsets, kLanes, narrow);
+  } else {
+    narrow = const_cast<uint32_t*>(offsets);
+  }
+  return {lanes,          uint32_t(span.data - w.block.shared.data()),
+          t.access.bytes, t.order.strong ? Races::kStrong : Races::kWeak,
+          pattern,        narrow};
 }
 
 // A strong read may be part of a wait for another thread.
 template <class Bits>
-[[gnu::noinline]] void NoteStrongRead(const Transfer& t, Warp& w, const Span& span,
-                                      const Bits* offsets, Mask lanes) {
+[[gnu::noinline]] void NoteStrongRead(const Transfer& t, Warp& w, Span span, const Bits* offsets,
+                                      Mask lanes) {
   w.Poll();
   uint64_t start = GenericStart(t, span), first = offsets[First(lanes)], value = 0;
-  for (int lane : Each(lanes)) w.block.races.Acquire(w.Thread(lane), start + offsets[lane]);
+  for (int lane : Each(lanes)) w.block.races.order.Acquire(w.Thread(lane), start + offsets[lane]);
   if (span.space != Space::kGlobal) return;
   std::memcpy(&value, span.data + first, t.access.element_bytes);
   w.block.PollGlobal(start + first, value);
@@ -49,20 +49,20 @@ template <class Bits>
 
 template <class Bits, class T>
 void Load(const Transfer& t, Warp& w, Mask active) {
-  ForEachSpan<Bits>(w, t.access, active, [&](const Span& span, const Bits* offsets, Mask lanes) {
+  auto load = [&](const Span& span, const Bits* offsets, Mask lanes, Pattern pattern) {
     if (t.order.strong) NoteStrongRead(t, w, span, offsets, lanes);
     if (span.space == Space::kShared) {
       alignas(64) uint32_t narrow[kLanes];
-      for (int i = 0; i < kLanes; ++i) narrow[i] = offsets[i];
-      w.block.races.ReadAll(w, lanes, span.data - w.block.shared.data(), narrow, t.access.bytes,
-                            t.order.strong ? Races::kStrong : Races::kWeak);
+      w.block.races.ReadAll(w, TouchOf(t, w, span, offsets, narrow, lanes, pattern));
     }
-    bool whole = lanes == w.frame().lanes, consecutive = Consecutive<Bits>(offsets, sizeof(T));
+    bool whole = lanes == w.frame().lanes;
     for (int k = 0; k < t.count; ++k) {
       alignas(64) Lane<T> scratch[kLanes];
       Lane<T>* out = whole ? w.Get<Lane<T>>(t.registers[k]) : scratch;
       const char* data = span.data + k * sizeof(T);
-      if (consecutive) {
+      if (pattern == Pattern::kSame) {
+        std::fill_n(out, kLanes, Peek<T>(data + offsets[0]));
+      } else if (pattern == Pattern::kConsecutive && t.count == 1) {
         data += offsets[0];
         JAXKERN_INDEPENDENT
         for (int i = 0; i < kLanes; ++i) out[i] = Peek<T>(data + i * sizeof(T));
@@ -72,34 +72,43 @@ void Load(const Transfer& t, Warp& w, Mask active) {
       }
       if (!whole) w.Set(t.registers[k], scratch, lanes);
     }
-  });
+  };
+  ForEachSpan<Bits>(w, t.access, active, load);
 }
 
 template <class Bits, class T>
 void Store(const Transfer& t, Warp& w, Mask active) {
-  if (t.order.releases) w.block.races.Fence(w, active);
-  ForEachSpan<Bits>(w, t.access, active, [&](const Span& span, const Bits* offsets, Mask lanes) {
-    if (span.space == Space::kShared || t.order.strong) {
-      for (int lane : Each(lanes)) {
-        T values[kMaxElements];
-        for (int k = 0; k < t.count; ++k) values[k] = w.Get<Lane<T>>(t.registers[k])[lane];
-        Target target{span.data + offsets[lane], GenericStart(t, span) + offsets[lane], span.space};
-        WriteBytes(w, lane, target, values, t.access.bytes,
-                   t.order.strong ? Races::kStrong : Races::kWeak);
-        if (t.order.strong) w.block.races.Publish(w.Thread(lane), target.address);
-      }
-      return;
+  if (t.order.releases) w.block.races.order.Fence(w, active);
+  // The bytes of each lane in turn, as they are in a register that is one full element.
+  alignas(64) T packed[kLanes * kMaxElements];
+  const char* values = w.Get<char>(t.registers[0]);
+  if (t.count > 1 || sizeof(T) < 4) {
+    for (int k = 0; k < t.count; ++k) {
+      const Lane<T>* lanes = w.Get<Lane<T>>(t.registers[k]);
+      for (int i = 0; i < kLanes; ++i) packed[i * t.count + k] = lanes[i];
+    }
+    values = reinterpret_cast<char*>(packed);
+  }
+  auto store = [&](const Span& span, const Bits* offsets, Mask lanes, Pattern pattern) {
+    if (span.space == Space::kShared) {
+      alignas(64) uint32_t narrow[kLanes];
+      w.block.races.WriteAll(w, TouchOf(t, w, span, offsets, narrow, lanes, pattern), values);
+    }
+    for (int lane : Each(t.order.strong ? lanes : 0)) {
+      w.block.races.order.Publish(w.Thread(lane), GenericStart(t, span) + offsets[lane]);
     }
     for (int k = 0; k < t.count; ++k) {
-      const Lane<T>* values = w.Get<Lane<T>>(t.registers[k]);
-      char* data = span.data + k * sizeof(T);
-      if (sizeof(T) >= 4 && lanes == kAllLanes && Consecutive<Bits>(offsets, sizeof(T))) {
-        std::memcpy(data + offsets[0], values, kLanes * sizeof(T));
-      } else {
-        for (int lane : Each(lanes)) std::memcpy(data + offsets[lane], values + lane, sizeof(T));
+      size_t at = k * sizeof(T);
+      if (pattern == Pattern::kConsecutive && lanes == kAllLanes) {
+        std::memcpy(span.data + offsets[0] + at * kLanes, values + at * kLanes, sizeof(T) * kLanes);
+        continue;
+      }
+      for (int lane : Each(lanes)) {
+        std::memcpy(span.data + offsets[lane] + at, values + lane * t.access.bytes + at, sizeof(T));
       }
     }
-  });
+  };
+  ForEachSpan<Bits>(w, t.access, active, store);
 }
 
 // Calls `visit` with a value of the C++ type that extends as `type` does in a register.
@@ -117,37 +126,36 @@ auto WithElement(const Type& type, Visit visit) {
   }
 }
 
-template <class T>
-void BroadcastParameter(Warp& w, Mask lanes, Value to, uint64_t variable, uint64_t offset) {
-  Lane<T> value = Peek<T>(w.block.memory->regions[kFirstVariable + variable].data + offset);
-  w.Fill(to, value, lanes);
+// A kernel's parameter that is read by name needs no check when it runs, and never changes.
+bool BindParameter(Binder& b, const Operand& address, const Type& type,
+                   std::span<const Operand> items) {
+  if (address.items.size() != 1 || address.items[0].kind != Operand::kVariable) return false;
+  uint64_t index = address.items[0].value, offset = address.items[0].offset;
+  const Variable& variable = b.program.variables[index];
+  uint64_t size = variable.size, bytes = type.bits / 8 * items.size();
+  if (variable.space != Space::kParam || offset > size || bytes > size - offset) return false;
+  for (const Operand& item : items) {
+    b.Write(item, type, WithElement(type, [&]<class T>(T) {
+              return b.Invariant(type.wide(), [=](Warp& w, Mask lanes, Value value) {
+                const char* data = w.block.memory->regions[kFirstVariable + index].data;
+                w.Fill<Lane<T>>(value, Peek<T>(data + offset), lanes);
+              });
+            }));
+    offset += type.bits / 8;
+  }
+  return true;
 }
 
-// A named place whose bounds are known needs no check when it runs.
-bool BindNamed(Binder& b, const Operand& address, const Type& type, const Transfer& t) {
-  uint32_t bytes = t.access.bytes;
-  if (t.order.strong || address.items.size() != 1) return false;
-  const Operand& name = address.items[0];
-  if (name.offset % bytes) return false;
-  std::optional<Local> local = b.NamedLocal(address, bytes);
-  bool parameter = name.kind == Operand::kVariable && t.access.kind == Access::kRead &&
-                   b.program.variables[name.value].space == Space::kParam &&
-                   name.offset < 1 << 20 &&
-                   int64_t(name.offset + bytes) <= b.program.variables[name.value].size;
-  if (!local && !parameter) return false;
+// Nor does an argument or a result of a call.
+void BindPassed(Binder& b, Local local, const Type& type, const Transfer& t) {
   for (int k = 0; k < t.count; ++k) {
     b.Emit(WithElement(type, [&]<class T>(T) -> Action {
-      Value value = t.registers[k];
-      if (parameter) {
-        return
-            [value, variable = name.value, offset = name.offset + k * sizeof(T)](
-                Warp& w, Mask lanes) { BroadcastParameter<T>(w, lanes, value, variable, offset); };
-      }
-      Passed place{false, {}, {uint32_t(local->offset + k * sizeof(T)), sizeof(T)}};
-      return [value, place, reads = t.access.kind == Access::kRead](Warp& w, Mask lanes) {
+      return [value = t.registers[k], offset = local.offset + k * sizeof(T),
+              reads = t.access.kind == Access::kRead](Warp& w, Mask lanes) {
         Lane<T>* values = w.Get<Lane<T>>(value);
+        size_t stride = w.frame().function->local_bytes;
         for (int lane : Each(lanes)) {
-          char* data = w.Bytes(w.frame(), place, lane);
+          char* data = w.frame().local.data() + offset + lane * stride;
           if (reads) {
             values[lane] = Peek<T>(data);
           } else {
@@ -157,7 +165,6 @@ bool BindNamed(Binder& b, const Operand& address, const Type& type, const Transf
       };
     }));
   }
-  return true;
 }
 
 template <class Bits>
@@ -182,13 +189,15 @@ void BindTransfer(Binder& b) {
   t.access = {{}, loads ? Access::kRead : Access::kWrite, bytes, bytes, element};
   const Operand& address = b[loads];
   std::span<const Operand> items = b.Items(b[!loads], t.count);
+  if (loads && space == Space::kParam && BindParameter(b, address, type, items)) return;
   // The compiler may widen a load over elements that nothing uses, and that need not exist.
   while (loads && t.count > 1 && b.IsUnused(items[t.count - 1]))
     t.access.bytes = element * --t.count;
   for (int k = 0; k < t.count; ++k) {
     t.registers[k] = loads ? b.Output(items[k], type) : b.Read(items[k], type);
   }
-  if (space == Space::kParam && BindNamed(b, address, type, t)) return;
+  std::optional<Local> passed = b.NamedLocal(address, t.access.bytes);
+  if (passed && space == Space::kParam) return BindPassed(b, *passed, type, t);
   t.access.address = b.ReadAddress(address, space);
   Declare(b, t.access, t.order.strong);
   Mover move = t.access.address.base.wide ? FindMover<uint64_t>(type, loads)

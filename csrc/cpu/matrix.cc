@@ -220,7 +220,7 @@ void BindTile(Binder& b, bool loads) {
         }
       }
     }
-    w.block.races.Meet(w, lanes);
+    w.block.races.order.Meet(w, lanes);
   });
 }
 
@@ -266,7 +266,7 @@ void BindRows(Binder& b) {
       if (transposes) squares[i] = Transpose(squares[i]);
       std::memcpy(w.Get(registers[i]), &squares[i], sizeof(Square));
     }
-    w.block.races.Meet(w, lanes);
+    w.block.races.order.Meet(w, lanes);
   });
 }
 

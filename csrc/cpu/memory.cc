@@ -12,24 +12,6 @@ namespace {
 
 const Label kLocalLabel{"", "local memory", 16};
 
-Span ResolveShared(const Block& block, uint64_t address) {
-  uint64_t number = SharedVariables::Number(address);
-  if (number >= block.shared_variables.size()) return {};
-  return {block.shared_variables[number], SharedVariables::Start(number)};
-}
-
-Span ResolveLocal(const Warp& warp, uint64_t depth, uint64_t address) {
-  Frame* frame = &warp.frame();
-  while (frame->depth > depth) frame = frame->caller;
-  uint64_t start = Regions::Start(kFirstFrame + frame->depth);
-  uint64_t number = LocalVariables::Number(address - start);
-  if (number >= frame->function->locals.size()) return {};
-  Local local = frame->function->locals[number];
-  return {{frame->local.data() + local.offset, local.size, Space::kLocal, true, &kLocalLabel},
-          start + LocalVariables::Start(number),
-          frame->function->local_bytes};
-}
-
 const char* NameSpace(Space space) {
   constexpr const char* kNames[] = {"generic", "global", "constant",
                                     "shared",  "local",  "parameter"};
@@ -88,17 +70,16 @@ void Poison(void* data, size_t bytes) {
   }
 }
 
-Span Resolve(const Warp& warp, Space space, uint64_t address) {
-  if (space == Space::kShared) return ResolveShared(warp.block, address);
-  uint64_t number = Regions::Number(address);
-  if (number == kSharedRegion) {
-    Span span = ResolveShared(warp.block, address - kSharedWindow);
-    span.start += kSharedWindow;
-    return span;
-  }
-  const std::vector<Region>& regions = warp.block.memory->regions;
-  if (number < regions.size()) return {regions[number], Regions::Start(number)};
-  return number >= kFirstFrame ? ResolveLocal(warp, number - kFirstFrame, address) : Span();
+Span ResolveLocal(const Warp& warp, uint64_t depth, uint64_t address) {
+  Frame* frame = &warp.frame();
+  while (frame->depth > depth) frame = frame->caller;
+  uint64_t start = Regions::Start(kFirstFrame + frame->depth);
+  uint64_t number = LocalVariables::Number(address - start);
+  if (number >= frame->function->locals.size()) return {};
+  Local local = frame->function->locals[number];
+  return {{frame->local.data() + local.offset, local.size, Space::kLocal, true, &kLocalLabel},
+          start + LocalVariables::Start(number),
+          frame->function->local_bytes};
 }
 
 std::string NameElement(const Label& label, int64_t offset, int64_t access_bytes) {

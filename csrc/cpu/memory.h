@@ -55,6 +55,9 @@ struct Span : Region {
   uint64_t lane_stride = 0;  // lanes have local memory of their own
 };
 
+// How the lanes of an access lie. If they are consecutive, the idle ones would be in bounds too.
+enum class Pattern : uint8_t { kScattered, kSame, kConsecutive };
+
 // The global, constant and parameter memory of one example of a launch.
 struct Memory {
   // Adds a region with memory of its own, which holds zeros.

@@ -155,35 +155,34 @@ Value Uniform(Binder& b, Get get) {
   return value;
 }
 
+// One that is the same in every block.
 template <class Get>
-Value PerLane(Binder& b, Get get) {
-  Value value = b.Temporary(false);
-  b.Emit([=](Warp& w, Mask lanes) { w.Set(value, get(w).data(), lanes); });
-  return value;
+Value Fixed(Binder& b, Get get) {
+  return b.Invariant(false, [=](Warp& w, Mask lanes, Value value) {
+    for (int lane : Each(lanes)) w.Get(value)[lane] = get(w, lane);
+  });
 }
 
 std::optional<Value> ReadIndex(Binder& b, std::string_view name, int axis) {
   if (name == "%tid") {
-    return PerLane(b, [=](Warp& w) -> auto& { return w.block.thread_index[axis][w.index]; });
+    return Fixed(b, [=](Warp& w, int lane) { return w.block.ThreadIndex(w.Thread(lane))[axis]; });
   }
-  if (name == "%ntid") return Uniform(b, [=](Warp& w) { return w.block.launch.block[axis]; });
+  if (name == "%ntid") return Fixed(b, [=](Warp& w, int) { return w.block.launch.block[axis]; });
   if (name == "%ctaid") return Uniform(b, [=](Warp& w) { return w.block.index[axis]; });
-  if (name == "%nctaid") return Uniform(b, [=](Warp& w) { return w.block.launch.grid[axis]; });
+  if (name == "%nctaid") return Fixed(b, [=](Warp& w, int) { return w.block.launch.grid[axis]; });
   return std::nullopt;
 }
 
 std::optional<Value> ReadLaneConstant(Binder& b, std::string_view name) {
-  Meeting::Lanes values;
-  for (int lane = 0; lane < kLanes; ++lane) {
-    Mask own = kLaneBits[lane], below = own - 1;
-    const std::map<std::string_view, uint32_t> table = {
-        {"%laneid", lane},        {"%lanemask_eq", own},
-        {"%lanemask_lt", below},  {"%lanemask_le", below | own},
-        {"%lanemask_ge", ~below}, {"%lanemask_gt", ~(below | own)}};
-    if (!table.contains(name)) return std::nullopt;
-    values[lane] = table.at(name);
-  }
-  return PerLane(b, [=](Warp&) -> auto& { return values; });
+  static const std::map<std::string_view, uint32_t (*)(uint32_t)> kConstants = {
+      {"%laneid", [](uint32_t lane) { return lane; }},
+      {"%lanemask_eq", [](uint32_t lane) { return 1u << lane; }},
+      {"%lanemask_lt", [](uint32_t lane) { return ~(~0u << lane); }},
+      {"%lanemask_le", [](uint32_t lane) { return ~(~1u << lane); }},
+      {"%lanemask_ge", [](uint32_t lane) { return ~0u << lane; }},
+      {"%lanemask_gt", [](uint32_t lane) { return ~1u << lane; }}};
+  if (!kConstants.contains(name)) return std::nullopt;
+  return Fixed(b, [get = kConstants.at(name)](Warp&, int lane) { return get(lane); });
 }
 
 }  // namespace

@@ -17,10 +17,13 @@ struct alignas(64) Row {
   std::byte bytes[kLanes * 4];
 };
 
-// A register of the current frame, or a constant, which is a register that is filled already.
+// A register. Constants are registers that are filled already, and invariants are those that a
+// thread has alike in every block.
 struct Value {
+  enum Bank : uint8_t { kFrame, kConstant, kInvariant };
+
   uint32_t offset = 0;
-  bool constant = true;
+  Bank bank = kConstant;
   bool wide = false;
 };
 
@@ -79,6 +82,8 @@ struct Program {
   std::vector<Function> functions;  // the kernel comes first
   std::vector<Step> steps;
   std::vector<Row> constants;
+  std::vector<Action> prologue;  // computes the invariants, once in a launch
+  uint32_t invariant_rows = 0;
 
   // Shared variables, as indices of `variables`. All dynamic arrays are one variable.
   std::vector<uint32_t> shared;

@@ -1,4 +1,4 @@
-// The shadow of shared memory, and the order between threads.
+// The shadow of shared memory.
 #include "cpu/races.h"
 
 #include <algorithm>
@@ -11,8 +11,16 @@
 namespace jaxkern::cpu {
 namespace {
 
-constexpr size_t kMaxListedReads = 1024;
-constexpr uint32_t kNever = ~uint32_t{0};  // the time of a pending write
+constexpr size_t kMaxListedReads = 2048;
+constexpr uint32_t kLastTime = (1 << 20) - 2;
+
+// Whether the last read should be kept as the other one. A read by another warp is the more
+// likely to race with what this warp writes later.
+bool Keeps(uint32_t last, uint32_t other, uint32_t now, uint32_t floor) {
+  constexpr uint32_t kThread = 0x3ff, kWarp = 0x3e0;
+  return (last >= floor) & (((last ^ now) & kThread) != 0) &
+         ((other < floor) | (((last ^ now) & kWarp) != 0) | (((other ^ now) & kWarp) == 0));
+}
 
 }  // namespace
 
@@ -24,161 +32,191 @@ void Races::Allocate() {
   for (auto* stamps : {&writes_, &reads_, &other_reads_}) {
     stamps->resize(block_.shared.size() >> cell_shift_);
   }
-  clocks_.resize((launch.Threads() + kLanes - 1) / kLanes * kLanes);
-  fenced_.resize(clocks_.size());
+  order.Allocate(launch.Threads());
 }
 
 void Races::Start() {
-  if (pending_) std::ranges::fill(writes_, Stamp());
-  pending_ = 0;
-  std::ranges::fill(arrivals_, nullptr);
+  if (std::exchange(pending_, 0)) std::ranges::fill(writes_, 0);
   Forget();
 }
 
-void Races::Tick() {
-  if (++time_ < kNever - 1) return;
-  for (auto* stamps : {&writes_, &reads_, &other_reads_}) std::ranges::fill(*stamps, Stamp());
-  std::ranges::fill(warp_times_, 0);
-  time_ = 0;
-  Start();
-}
-
-// Puts all accesses so far before all that follow.
 void Races::Forget() {
-  Tick();
-  block_time_ = time_;
-  listed_.clear();
-  written_ = touched_ = pending_ > 0;
-  if (!std::exchange(has_clocks_, false)) return;
-  std::ranges::fill(clocks_, nullptr);
-  std::ranges::fill(fenced_, nullptr);
-  published_.clear();
+  if (order.time() > kLastTime / 2) return Restart();
+  order.Forget();
+  stamped_time_ = 0;
+  listed_count_ = 0;
+  written_ = pending_ > 0;
 }
 
-Races::Stamp Races::Now(const Warp& warp, int lane, Kind kind) const {
-  uint32_t place = warp.place();
-  return {time_, warp.Thread(lane), kind, false, place >> 19 ? 0 : place};
+// Stamps have few bits of time. This loses nothing at a barrier, and never invents a race.
+void Races::Restart() {
+  for (auto* stamps : {&writes_, &reads_, &other_reads_}) {
+    for (Stamp& stamp : *stamps) stamp = stamp >= kInFlight ? stamp : 0;
+  }
+  order.Restart();
+  Forget();
 }
 
-bool Races::Ordered(Stamp earlier, Stamp now) const {
-  if (earlier.time < block_time_ || earlier.thread == now.thread) return true;
-  uint32_t warp = now.thread / kLanes;
+void Races::Advance(uint32_t place) {
+  if (order.time() >= kLastTime) Restart();
+  order.Touch();
+  stamped_time_ = order.time();
+  stamped_place_ = place;
+  size_t index = stamped_time_ - order.block_time();
+  if (index >= places_.size()) places_.resize(2 * index);
+  places_[index] = place;
+}
+
+void Races::MakeRoom() {
+  if (listed_.size() == kMaxListedReads) return NoteListedReads();
+  listed_.emplace_back();
+}
+
+inline bool Races::Conflict(Stamp earlier, Stamp now) const {
+  uint32_t thread = earlier & kThread, own = now & kThread;
+  if (earlier < Floor() || thread == own || earlier & now & kStrongBit) return false;
   // A volatile access is taken as a sign of code that relies on a warp running in step.
-  if (earlier.thread / kLanes == warp && (earlier.time < warp_times_[warp] || !within_warps_ ||
-                                          earlier.kind == kStrong || now.kind == kStrong)) {
-    return true;
+  if (thread / kLanes == own / kLanes && (!within_warps_ || (earlier | now) & kStrongBit)) {
+    return false;
   }
-  const SharedClock& clock = clocks_[now.thread];
-  return clock && earlier.time < (*clock)[earlier.thread];
+  return !order.Before(thread, earlier >> kTimeShift, own);
 }
 
-bool Races::Conflict(Stamp earlier, Stamp now) const {
-  return !Ordered(earlier, now) && !(earlier.kind == kStrong && now.kind == kStrong);
+inline void Races::NoteRead(size_t cell, Stamp now) {
+  if (Keeps(reads_[cell], other_reads_[cell], now, Floor())) other_reads_[cell] = reads_[cell];
+  reads_[cell] = now;
 }
 
-void Races::NoteRead(size_t cell, Stamp now) {
-  Stamp &last = reads_[cell], &other = other_reads_[cell];
-  // A read by another warp is the more likely to race with what this warp writes later.
-  if (last.thread != now.thread && last.time >= block_time_ &&
-      (other.time < block_time_ || last.thread / kLanes != now.thread / kLanes ||
-       other.thread / kLanes == now.thread / kLanes)) {
-    other = last;
+bool Races::TryTogether(Races& races, const Touch& touch, Stamp first, const char* values) {
+  size_t cell = (touch.base + touch.offsets[0]) / 4;
+  Stamp* __restrict writes = &races.writes_[cell];
+  Stamp* __restrict reads = &races.reads_[cell];
+  Stamp* __restrict others = &races.other_reads_[cell];
+  Stamp floor = races.Floor();
+  Mask lanes = touch.lanes, changed = 0;
+  auto foreign = [&](Stamp stamp, int lane) {
+    return (stamp >= floor) & ((((stamp ^ (first + lane)) & kThread) != 0) | (stamp >= kInFlight));
+  };
+  if (lanes & Where([&](int i) { return foreign(writes[i], i); })) return false;
+  if (values) {
+    const char* old = races.block_.shared.data() + 4 * cell;
+    changed = lanes & Where([&](int i) {
+                return Peek<uint32_t>(old + 4 * i) != Peek<uint32_t>(values + 4 * i);
+              });
+    if (changed & Where([&](int i) { return foreign(reads[i], i) | foreign(others[i], i); })) {
+      return false;
+    }
+    JAXKERN_INDEPENDENT
+    for (int i = 0; i < kLanes; ++i)
+      writes[i] = Choose(changed & kLaneBits[i], first + i, writes[i]);
+    if (!(lanes &= ~changed)) return true;
   }
-  last = now;
+  JAXKERN_INDEPENDENT
+  for (int i = 0; i < kLanes; ++i) {
+    bool active = lanes & kLaneBits[i];
+    others[i] = Choose(active & Keeps(reads[i], others[i], first + i, floor), reads[i], others[i]);
+    reads[i] = Choose(active, first + i, reads[i]);
+  }
+  return true;
 }
 
 void Races::NoteListedReads() {
-  for (const ListedRead& read : listed_) {
-    for (int lane : Each(read.lanes)) {
-      Stamp stamp = read.stamp;
-      stamp.thread += lane;
-      uint32_t offset = read.base + read.offsets[lane];
-      for (size_t cell = offset >> cell_shift_; cell << cell_shift_ < offset + read.bytes; ++cell) {
-        NoteRead(cell, stamp);
+  static const auto together = Fast<&TryTogether>();
+  for (ListedRead& read : std::span(listed_).first(std::exchange(listed_count_, 0))) {
+    Touch& touch = read.touch;
+    touch.offsets = read.offsets;
+    if (InWords(touch) && together(*this, touch, read.first, nullptr)) continue;
+    for (int lane : Each(touch.lanes)) {
+      uint32_t offset = touch.base + read.offsets[lane];
+      for (size_t cell = offset >> cell_shift_; cell << cell_shift_ < offset + touch.bytes;
+           ++cell) {
+        NoteRead(cell, read.first + lane);
       }
     }
   }
-  listed_.clear();
 }
 
-void Races::CheckRead(const Warp& warp, uint32_t offset, uint32_t bytes, Stamp now) {
+inline void Races::CheckRead(const Warp& warp, uint32_t offset, uint32_t bytes, Stamp now) {
   for (size_t cell = offset >> cell_shift_; cell << cell_shift_ < offset + bytes; ++cell) {
     Stamp write = writes_[cell];
-    if (write.kind == kPending || (!write.repeated && Conflict(write, now))) {
+    if (write >= Floor() &&
+        (write >= kInFlight || (!(write & kRepeatedBit) && Conflict(write, now)))) {
       Report(warp, cell, write, true, now, false);
     }
     NoteRead(cell, now);
   }
 }
 
-void Races::Read(const Warp& warp, int lane, uint32_t offset, uint32_t bytes, Kind kind) {
-  if (!enabled()) return;
-  touched_ = true;
-  CheckRead(warp, offset, bytes, Now(warp, lane, kind));
-}
-
-void Races::ReadAll(const Warp& warp, Mask lanes, uint32_t base, const uint32_t* offsets,
-                    uint32_t bytes, Kind kind) {
-  if (!enabled()) return;
-  touched_ = true;
-  Stamp first = Now(warp, 0, kind);
-  if (!written_) {
-    if (listed_.size() == kMaxListedReads) NoteListedReads();
-    ListedRead& read = listed_.emplace_back();
-    std::copy_n(offsets, kLanes, read.offsets);
-    read.stamp = first;
-    read.lanes = lanes;
-    read.base = base;
-    read.bytes = bytes;
-    return;
-  }
-  for (int lane : Each(lanes)) {
-    Stamp now = first;
-    now.thread += lane;
-    CheckRead(warp, base + offsets[lane], bytes, now);
-  }
-}
-
 void Races::CheckWrite(const Warp& warp, uint32_t offset, uint32_t bytes, Stamp now,
                        const char* value) {
-  size_t cell_bytes = size_t{1} << cell_shift_;
-  for (size_t at = 0; at < bytes; at += cell_bytes) {
+  const char* old = block_.shared.data() + offset;
+  for (size_t at = 0; at < bytes; at += size_t{1} << cell_shift_) {
     size_t cell = (offset + at) >> cell_shift_;
     Stamp& write = writes_[cell];
-    const char* old = block_.shared.data() + offset + at;
-    if (write.kind != kPending && std::equal(old, old + cell_bytes, value + at)) {
+    bool conflict = write < kInFlight && Conflict(write, now);
+    bool same = cell_shift_ == 2   ? Peek<uint32_t>(old + at) == Peek<uint32_t>(value + at)
+                : cell_shift_ == 1 ? Peek<uint16_t>(old + at) == Peek<uint16_t>(value + at)
+                                   : old[at] == value[at];
+    if (same && write < kInFlight) {
       // It changes nothing, so it races only with a later change, as a read does.
-      write.repeated |= Conflict(write, now);
-      NoteRead(cell, now);
+      if (conflict) write |= kRepeatedBit;
+      if (now < kInFlight) NoteRead(cell, now);
       continue;
     }
-    if (write.kind != kPending && Conflict(write, now)) Report(warp, cell, write, true, now, true);
+    if (conflict) Report(warp, cell, write, true, now, true);
     for (Stamp read : {reads_[cell], other_reads_[cell]}) {
       if (Conflict(read, now)) Report(warp, cell, read, false, now, true);
     }
     write = now;
-    if (now.kind == kPending) write.time = kNever;
   }
+}
+
+void Races::Read(const Warp& warp, int lane, uint32_t offset, uint32_t bytes, Kind kind) {
+  if (enabled()) CheckRead(warp, offset, bytes, Now(warp, kind) + lane);
 }
 
 void Races::Write(const Warp& warp, int lane, uint32_t offset, uint32_t bytes, Kind kind,
                   const char* value) {
   if (!enabled()) return;
-  if (!listed_.empty()) NoteListedReads();
-  written_ = touched_ = true;
+  Stamp now = Now(warp, kind) + lane;
+  if (listed_count_) NoteListedReads();
+  written_ = true;
   pending_ += kind == kPending;
-  CheckWrite(warp, offset, bytes, Now(warp, lane, kind), value);
+  CheckWrite(warp, offset, bytes, kind == kPending ? now | kInFlight : now, value);
+}
+
+void Races::CheckReads(const Warp& warp, const Touch& touch, Stamp first) {
+  static const auto together = Fast<&TryTogether>();
+  if (InWords(touch) && together(*this, touch, first, nullptr)) return;
+  for (int lane : Each(touch.lanes)) {
+    CheckRead(warp, touch.base + touch.offsets[lane], touch.bytes, first + lane);
+  }
+}
+
+void Races::WriteAll(const Warp& warp, const Touch& touch, const char* values) {
+  static const auto together = Fast<&TryTogether>();
+  char* memory = block_.shared.data() + touch.base;
+  Stamp first = enabled() ? Now(warp, touch.kind) : 0;
+  if (listed_count_) NoteListedReads();
+  written_ = true;
+  if (!enabled() || (InWords(touch) && together(*this, touch, first, values))) {
+    return;
+  }
+  for (int lane : Each(touch.lanes)) {
+    const char* value = values + lane * touch.bytes;
+    CheckWrite(warp, touch.base + touch.offsets[lane], touch.bytes, first + lane, value);
+    // The next lane may store the same value to the same place.
+    std::memcpy(memory + touch.offsets[lane], value, touch.bytes);
+  }
 }
 
 void Races::Land(const Warp& warp, int lane, uint32_t offset, uint32_t bytes) {
   if (!enabled()) return;
-  pending_ -= pending_ > 0;
+  Stamp now = Now(warp, kWeak) + lane;
+  --pending_;
   for (size_t cell = offset >> cell_shift_; cell << cell_shift_ < offset + bytes; ++cell) {
     Stamp& write = writes_[cell];
-    if (write.kind != kPending) continue;
-    write.time = time_;
-    write.kind = kWeak;
-    write.repeated = write.thread != warp.Thread(lane);
+    if (write >= kInFlight) write = (write ^ now) & kThread ? now | kRepeatedBit : now;
   }
 }
 
@@ -187,98 +225,22 @@ void Races::Report(const Warp& warp, size_t cell, Stamp earlier, bool earlier_wr
   const char* byte = block_.shared.data() + (cell << cell_shift_);
   const Region* variable = &block_.shared_variables.back();
   while (variable->data > byte) --variable;
-  std::string line = block_.launch.program.Where(earlier.place);
-  bool same_warp = earlier.thread / kLanes == now.thread / kLanes;
-  warp.Fault(
-      now.thread % kLanes,
-      Concat("race in shared memory: this thread ", writes ? "writes " : "reads ",
-             NameElement(*variable->label, byte - variable->data,
-                         variable->label->element_size > 8 ? 1 << cell_shift_ : 8),
-             ", which thread ", block_.NameThread(earlier.thread),
-             earlier.kind == kPending ? " is copying to"
-             : earlier_wrote          ? " wrote"
-                                      : " read",
-             line.empty() ? "" : " at ", line,
-             earlier.kind == kPending
-                 ? ". Wait for the asynchronous copy first."
-                 : Concat(", with no barrier in between. Put __syncthreads()",
-                          same_warp ? " or __syncwarp()" : "", " between the two accesses.")));
-}
-
-// Adds to `clock` all that these lanes have done or come after.
-void Races::AddKnowledge(Clock& clock, uint32_t warp, Mask lanes) const {
-  const Clock* added = nullptr;
-  for (int lane = 0; lane < kLanes; ++lane) {
-    uint32_t thread = warp * kLanes + lane;
-    bool member = lanes >> lane & 1;
-    clock[thread] = std::max(clock[thread], member ? time_ : warp_times_[warp]);
-    if (!member || !clocks_[thread] || clocks_[thread].get() == added) continue;
-    added = clocks_[thread].get();
-    for (size_t i = 0; i < clock.size(); ++i) clock[i] = std::max(clock[i], (*added)[i]);
+  const Label& label = *variable->label;
+  std::string message = Concat(
+      "race in shared memory: this thread ", writes ? "writes " : "reads ",
+      NameElement(label, byte - variable->data, label.element_size > 8 ? 1 << cell_shift_ : 8),
+      ", which thread ", block_.NameThread(earlier & kThread));
+  if (earlier >= kInFlight) {
+    warp.Fault(now % kLanes,
+               message + " is still copying to. Wait for the asynchronous copy first.");
   }
-}
-
-Races::SharedClock Races::Release(uint32_t warp, Mask lanes) {
-  Tick();
-  has_clocks_ = true;
-  auto clock = std::make_shared<Clock>(clocks_.size());
-  AddKnowledge(*clock, warp, lanes);
-  return clock;
-}
-
-Races::SharedClock Races::Join(const SharedClock& a, const SharedClock& b) {
-  if (!a || !b || a == b) return a ? a : b;
-  auto joined = std::make_shared<Clock>(*a);
-  for (size_t i = 0; i < b->size(); ++i) (*joined)[i] = std::max((*a)[i], (*b)[i]);
-  return *joined == *a ? a : *joined == *b ? b : joined;
-}
-
-void Races::Meet(const Warp& warp, Mask lanes) {
-  if (!touched_) return;
-  bool whole = lanes == warp.alive();
-  if (whole) {
-    Tick();
-    warp_times_[warp.index] = time_;
-  }
-  auto differs = [&](int lane) { return clocks_[warp.Thread(lane)] != clocks_[warp.Thread(0)]; };
-  if (whole && !(has_clocks_ && Where(differs))) return;
-  SharedClock clock = Release(warp.index, lanes);
-  for (int lane : Each(lanes)) clocks_[warp.Thread(lane)] = clock;
-}
-
-void Races::Arrive(const Warp& warp, uint32_t barrier, bool waits) {
-  // What a waiting warp knows is gathered when it passes, if that is needed at all.
-  if (waits || !touched_) return;
-  arrivals_[barrier] = Join(arrivals_[barrier], Release(warp.index, kAllLanes));
-}
-
-void Races::Pass(uint32_t barrier, Mask warps, bool whole_block) {
-  SharedClock arrived = std::move(arrivals_[barrier]);
-  if (!touched_) return;
-  if (whole_block) return Forget();
-  Tick();
-  has_clocks_ = true;
-  auto clock = std::make_shared<Clock>(arrived ? *arrived : Clock(clocks_.size()));
-  for (int warp : Each(warps)) AddKnowledge(*clock, warp, kAllLanes);
-  for (int warp : Each(warps)) std::fill_n(clocks_.begin() + warp * kLanes, kLanes, clock);
-}
-
-void Races::Fence(const Warp& warp, Mask lanes) {
-  if (!touched_) return;
-  SharedClock clock = Release(warp.index, lanes);
-  for (int lane : Each(lanes)) fenced_[warp.Thread(lane)] = clock;
-}
-
-void Races::Publish(uint32_t thread, uint64_t address) {
-  if (!has_clocks_ || !fenced_[thread]) return;
-  SharedClock& clock = published_[address / 8];
-  clock = Join(clock, fenced_[thread]);
-}
-
-void Races::Acquire(uint32_t thread, uint64_t address) {
-  if (!has_clocks_) return;
-  auto found = published_.find(address / 8);
-  if (found != published_.end()) clocks_[thread] = Join(clocks_[thread], found->second);
+  std::string line =
+      block_.launch.program.Where(places_[(earlier >> kTimeShift) - order.block_time()]);
+  bool same_warp = (earlier & kThread) / kLanes == warp.index;
+  warp.Fault(now % kLanes,
+             Concat(message, earlier_wrote ? " wrote" : " read", line.empty() ? "" : " at ", line,
+                    ", with no barrier in between. Put __syncthreads()",
+                    same_warp ? " or __syncwarp()" : "", " between the two accesses."));
 }
 
 }  // namespace jaxkern::cpu

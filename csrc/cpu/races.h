@@ -1,17 +1,12 @@
 // Finds races in shared memory: two threads touch the same bytes, one of them changes these, and
 // no chain of synchronisation puts one access before the other.
-//
-// Time advances at each synchronisation, and each access is stamped with its thread and time. A
-// thread comes after all accesses from before the last barrier of the block, those of its warp
-// from before the warp last met, and those that its vector clock covers. Only rarer ways to
-// synchronise give a thread such a clock.
 #pragma once
 
-#include <memory>
-#include <unordered_map>
+#include <algorithm>
 #include <vector>
 
-#include "cpu/memory.h"
+#include "cpu/ordering.h"
+#include "cpu/warp.h"
 
 namespace jaxkern::cpu {
 
@@ -23,81 +18,99 @@ class Races {
   // a cp.async that has not arrived.
   enum Kind : uint8_t { kWeak, kStrong, kPending };
 
+  // Each lane touches `bytes` bytes, at `base` plus its own offset in the block's shared memory.
+  struct Touch {
+    Mask lanes;
+    uint32_t base, bytes;
+    Kind kind;
+    Pattern pattern;
+    const uint32_t* offsets;
+  };
+
   explicit Races(Block& block) : block_(block) {}
   void Allocate();
   void Start();
-  bool enabled() const { return !writes_.empty(); }
+  // Puts all accesses so far before all that follow.
+  void Forget();
 
-  // Offsets are in the block's shared memory. Each lane reads at `base` plus its own offset.
-  void ReadAll(const Warp& warp, Mask lanes, uint32_t base, const uint32_t* offsets, uint32_t bytes,
-               Kind kind);
+  // Call those for writes before memory changes. `values` has `bytes` bytes for each lane.
+  void ReadAll(const Warp& warp, Touch touch);
+  void WriteAll(const Warp& warp, const Touch& touch, const char* values);
   void Read(const Warp& warp, int lane, uint32_t offset, uint32_t bytes, Kind kind);
-  // Call it before memory changes to `value`.
   void Write(const Warp& warp, int lane, uint32_t offset, uint32_t bytes, Kind kind,
              const char* value);
   // A pending write arrives.
   void Land(const Warp& warp, int lane, uint32_t offset, uint32_t bytes);
 
-  void Meet(const Warp& warp, Mask lanes);
-  void Arrive(const Warp& warp, uint32_t barrier, bool waits);
-  void Pass(uint32_t barrier, Mask warps, bool whole_block);
-
-  // Synchronisation through memory. A strong write publishes what came before the thread's last
-  // fence, and a strong read of that address acquires it.
-  void Fence(const Warp& warp, Mask lanes);
-  void Publish(uint32_t thread, uint64_t address);
-  void Acquire(uint32_t thread, uint64_t address);
+  Ordering order;
 
  private:
-  using Clock = std::vector<uint32_t>;  // for each thread, the time before which all is known
-  using SharedClock = std::shared_ptr<const Clock>;
-
-  struct Stamp {
-    uint32_t time = 0;
-    uint32_t thread : 10 = 0;
-    uint32_t kind : 2 = kWeak;
-    uint32_t repeated : 1 = false;  // unordered writes stored the same value
-    uint32_t place : 19 = 0;
-  };
+  // An access: from the top, its time, two flags and its thread.
+  using Stamp = uint32_t;
+  static constexpr Stamp kThread = 0x3ff, kStrongBit = 0x400;
+  static constexpr Stamp kRepeatedBit = 0x800;  // unordered writes have stored the same value
+  static constexpr int kTimeShift = 12;
+  static constexpr Stamp kInFlight = ~Stamp{0} << kTimeShift;  // the time of a pending write
 
   // Reads are only listed for as long as nothing has been written since the last barrier.
   struct ListedRead {
     uint32_t offsets[kLanes];
-    Stamp stamp;  // of lane 0
-    Mask lanes;
-    uint32_t base, bytes;
+    Touch touch;
+    Stamp first;
   };
 
-  Stamp Now(const Warp& warp, int lane, Kind kind) const;
-  bool Ordered(Stamp earlier, Stamp now) const;
+  bool enabled() const { return !writes_.empty(); }
+  Stamp Floor() const { return order.block_time() << kTimeShift; }
+  Stamp Now(const Warp& warp, Kind kind);  // of lane 0
+  void Advance(uint32_t place);
+  void Restart();
+  bool InWords(const Touch& touch) const {
+    return touch.pattern == Pattern::kConsecutive && touch.bytes == 4 && cell_shift_ == 2;
+  }
+  void MakeRoom();
+  void CheckReads(const Warp& warp, const Touch& touch, Stamp first);
   bool Conflict(Stamp earlier, Stamp now) const;
   void NoteRead(size_t cell, Stamp now);
   void NoteListedReads();
   void CheckRead(const Warp& warp, uint32_t offset, uint32_t bytes, Stamp now);
   void CheckWrite(const Warp& warp, uint32_t offset, uint32_t bytes, Stamp now, const char* value);
+  // Handles consecutive words at once, unless another thread has touched one that matters.
+  static bool TryTogether(Races& races, const Touch& touch, Stamp first, const char* values);
   [[noreturn]] void Report(const Warp& warp, size_t cell, Stamp earlier, bool earlier_wrote,
                            Stamp now, bool writes) const;
-
-  void Tick();
-  void Forget();
-  void AddKnowledge(Clock& clock, uint32_t warp, Mask lanes) const;
-  SharedClock Release(uint32_t warp, Mask lanes);
-  static SharedClock Join(const SharedClock& a, const SharedClock& b);
 
   Block& block_;
   bool within_warps_ = true;
   int cell_shift_ = 2;
   // For each cell: its last write, its last read, and an earlier read by another thread.
   std::vector<Stamp> writes_, reads_, other_reads_;
+  std::vector<uint32_t> places_;  // by time, since the last barrier of the block
   std::vector<ListedRead> listed_;
-  bool written_ = false, touched_ = false;  // since the last barrier of the block
+  size_t listed_count_ = 0;
+  uint32_t stamped_time_ = 0, stamped_place_ = 0;  // of the last access
+  bool written_ = false;                           // since that barrier
   size_t pending_ = 0;
-
-  uint32_t time_ = 1, block_time_ = 1, warp_times_[kLanes] = {};
-  bool has_clocks_ = false;
-  std::vector<SharedClock> clocks_, fenced_;  // by thread
-  std::unordered_map<uint64_t, SharedClock> published_;
-  SharedClock arrivals_[16];
 };
+
+inline Races::Stamp Races::Now(const Warp& warp, Kind kind) {
+  uint32_t place = warp.place();
+  if (order.time() != stamped_time_ || place != stamped_place_) Advance(place);
+  return stamped_time_ << kTimeShift | (kind == kStrong ? kStrongBit : 0) | warp.Thread(0);
+}
+
+inline void Races::ReadAll(const Warp& warp, Touch touch) {
+  if (!enabled()) return;
+  // The shadow has room for two readers.
+  if (touch.pattern == Pattern::kSame) {
+    touch.lanes = (touch.lanes & -touch.lanes) | std::bit_floor(touch.lanes);
+  }
+  Stamp first = Now(warp, touch.kind);
+  if (written_) return CheckReads(warp, touch, first);
+  if (listed_count_ == listed_.size()) MakeRoom();
+  ListedRead& read = listed_[listed_count_++];
+  std::copy_n(touch.offsets, kLanes, read.offsets);
+  read.touch = touch;
+  read.first = first;
+}
 
 }  // namespace jaxkern::cpu

@@ -35,11 +35,13 @@ bool HasWideVectors() {
 Warp::Warp(Block& block, uint32_t index) : block(block), index(index) {
   const Program& program = block.launch.program;
   steps_ = program.steps.data();
-  bases_[1] = reinterpret_cast<std::byte*>(const_cast<Row*>(program.constants.data()));
+  banks_[Value::kConstant] =
+      reinterpret_cast<std::byte*>(const_cast<Row*>(program.constants.data()));
 }
 
 void Warp::Start() {
-  const Function& kernel = block.launch.program.functions[0];
+  const Program& program = block.launch.program;
+  const Function& kernel = program.functions[0];
   uint32_t threads = block.launch.Threads() - index * kLanes;
   alive_ = threads >= kLanes ? kAllLanes : (Mask{1} << threads) - 1;
   step_ = steps_;
@@ -48,23 +50,28 @@ void Warp::Start() {
   spins_ = 0;
   Frame* frame = NewFrame(kernel, 0);
   frame->lanes = alive_;
-  paths_.push_back({alive_, steps_ + kernel.starts[0], frame});
+  Add({alive_, steps_ + kernel.starts[0], frame});
+  if (invariants_.size() == program.invariant_rows) return;
+  invariants_.resize(program.invariant_rows);
+  banks_[Value::kInvariant] = reinterpret_cast<std::byte*>(invariants_.data());
+  Enter(frame);
+  for (const Action& action : program.prologue) action(*this, kAllLanes);
 }
 
 bool Warp::Run() {
   static const auto execute = Fast<&Warp::Execute>();
-  for (Path& path : paths_) {
+  for (Path& path : Paths()) {
     if (path.state == Path::kYielded) path.state = Path::kReady;
   }
-  bool ran = false;
-  for (; Pick(); ran = true) execute(*this);
-  return ran;
+  if (!Pick()) return false;
+  execute(*this);
+  return true;
 }
 
 // Makes the deepest and then lowest path the running one, with all that are at the same step.
-[[gnu::noinline]] bool Warp::Pick() {
+bool Warp::Pick() {
   const Path* best = nullptr;
-  for (const Path& path : paths_) {
+  for (const Path& path : Paths()) {
     if (path.state != Path::kReady) continue;
     if (!best || path.frame->depth > best->frame->depth ||
         (path.frame->depth == best->frame->depth && path.next < best->next)) {
@@ -75,14 +82,18 @@ bool Warp::Run() {
   Enter(best->frame);
   step_ = best->next;
   stop_ = steps_ + block.launch.program.steps.size();
+  if (path_count_ == 1) {
+    active_ = best->lanes;
+    path_count_ = 0;
+    return true;
+  }
   active_ = 0;
-  for (size_t i = paths_.size(); i-- > 0;) {
+  for (size_t i = path_count_; i-- > 0;) {
     Path& path = paths_[i];
     if (path.state != Path::kReady || path.frame != frame_) continue;
     if (path.next == step_) {
       active_ |= path.lanes;
-      path = paths_.back();
-      paths_.pop_back();
+      path = paths_[--path_count_];
     } else {
       stop_ = std::min(stop_, path.next);
     }
@@ -92,13 +103,19 @@ bool Warp::Run() {
 
 void Warp::Enter(Frame* frame) {
   frame_ = frame;
-  bases_[0] = reinterpret_cast<std::byte*>(frame->registers.data());
+  banks_[Value::kFrame] = reinterpret_cast<std::byte*>(frame->registers.data());
+}
+
+void Warp::Execute(Warp& w) {
+  do {
+    RunPath(w);
+  } while (w.Pick());
 }
 
 // Runs the active path until it ends, parts or reaches another.
-void Warp::Execute(Warp& w) {
+void Warp::RunPath(Warp& w) {
   const Step* step = w.step_;
-  alignas(64) std::byte scratch[2 * sizeof(Row)] = {};
+  void* scratch = w.scratch_;
   while (step < w.stop_) {
     const Step& s = *step++;
     Mask lanes = w.active_;
@@ -134,7 +151,7 @@ void Warp::Execute(Warp& w) {
       if (step <= &s) w.block.Tick(w, lanes);
     }
   }
-  if (w.active_) w.paths_.push_back({w.active_, step, w.frame_});
+  if (w.active_) w.Add({w.active_, step, w.frame_});
 }
 
 // Ends the running path after this step, since the choice of path must be made again.
@@ -156,7 +173,7 @@ bool Warp::Loop() {
     block.Tick(*this, lanes);
     if (Loop()) path.state = Path::kYielded;
   }
-  paths_.push_back(path);
+  Add(path);
   Leave(lanes);
 }
 
@@ -195,7 +212,8 @@ char* Warp::Bytes(const Frame& frame, const Passed& passed, int lane) const {
     size_t offset = size_t{frame.function->local_bytes} * lane + passed.local.offset;
     return const_cast<char*>(frame.local.data()) + offset;
   }
-  const void* base = passed.value.constant ? static_cast<void*>(bases_[1]) : frame.registers.data();
+  const void* base = frame.registers.data();
+  if (passed.value.bank != Value::kFrame) base = banks_[passed.value.bank];
   return static_cast<char*>(const_cast<void*>(base)) + passed.value.offset +
          lane * (passed.value.wide ? 8 : 4);
 }
@@ -223,14 +241,14 @@ void Warp::Call(Mask lanes, const Function& callee, const std::vector<Passed>& r
   frame->lanes |= lanes;
   frame->results = &results;
   Pass(lanes, *frame_, arguments, *frame, callee.parameters);
-  paths_.push_back({lanes, steps_ + callee.starts[0], frame});
+  Add({lanes, steps_ + callee.starts[0], frame});
   Leave(lanes);
 }
 
 void Warp::Return(Mask lanes) {
   if (!frame_->caller) return Exit(lanes);
   Pass(lanes, *frame_, frame_->function->results, *frame_->caller, *frame_->results);
-  paths_.push_back({lanes, frame_->call + 1, frame_->caller});
+  Add({lanes, frame_->call + 1, frame_->caller});
   Vacate(frame_, lanes);
   Leave(lanes);
 }
@@ -240,43 +258,45 @@ void Warp::Exit(Mask lanes) {
   alive_ &= ~lanes;
   Leave(lanes);
   // Threads that have exited count as arrived.
-  for (size_t i = 0; i < paths_.size(); ++i) {
+  for (size_t i = 0; i < path_count_; ++i) {
     if (paths_[i].state == Path::kMeeting) TryMeeting(*paths_[i].meeting, paths_[i].members);
   }
   if (!alive_) block.Retire();
 }
 
 void Warp::Meet(Mask lanes, const Meeting& meeting) {
-  for (size_t i = 0; i < meeting.inputs.size(); ++i) {
-    Blend(exchange_.in[i].data(), Get(meeting.inputs[i]), lanes);
-  }
   const uint32_t* masks = Get(meeting.members);
   while (lanes) {
-    Mask members = masks[First(lanes)];
-    Mask group = meeting.members.constant
-                     ? lanes
-                     : lanes & Where([&](int i) { return masks[i] == members; });
+    Mask members = masks[First(lanes)], group = lanes;
+    if (meeting.members.bank != Value::kConstant) {
+      group &= Where([&](int i) { return masks[i] == members; });
+    }
     lanes &= ~group;
     if (group & ~members) {
       int lane = First(group & ~members);
       Fault(lane, Concat("lane ", lane, " executes ", meeting.name, " with the mask ", Hex(members),
                          ", which leaves it out. Only the lanes in the mask may execute it."));
     }
-    Path path{group, step_ + 1, frame_, Path::kMeeting, &meeting, members};
+    Meeting::Exchange exchange{{}, outcome_};
+    for (size_t i = 0; i < meeting.inputs.size(); ++i) exchange.in[i] = Get(meeting.inputs[i]);
     if (members & alive_ & ~group) {
-      paths_.push_back(path);
+      for (size_t i = 0; i < meeting.inputs.size(); ++i) Blend(deposits_[i], exchange.in[i], group);
+      Add({group, step_ + 1, frame_, Path::kMeeting, &meeting, members});
       Leave(group);
       TryMeeting(meeting, members);
-    } else if (meeting.complete(*this, group, exchange_)) {
-      for (size_t i = 0; i < meeting.outputs.size(); ++i) {
-        Set(meeting.outputs[i], exchange_.out[i].data(), group);
-      }
-    } else {
-      path.state = Path::kHeld;
-      paths_.push_back(path);
-      Leave(group);
+    } else if (!meeting.complete(*this, group, exchange)) {
+      Hold(group, meeting);
+    } else if (meeting.output && group == kAllLanes) {
+      std::memcpy(Get(*meeting.output), outcome_, sizeof outcome_);
+    } else if (meeting.output) {
+      Set(*meeting.output, outcome_, group);
     }
   }
+}
+
+void Warp::Hold(Mask lanes, const Meeting& meeting) {
+  Add({lanes, step_ + 1, frame_, Path::kHeld, &meeting, kAllLanes});
+  Leave(lanes);
 }
 
 void Warp::TryMeeting(const Meeting& meeting, Mask members) {
@@ -285,29 +305,28 @@ void Warp::TryMeeting(const Meeting& meeting, Mask members) {
            path.meeting->name == meeting.name;
   };
   Mask arrived = 0;
-  for (const Path& path : paths_) arrived |= attends(path) ? path.lanes : 0;
+  for (const Path& path : Paths()) arrived |= attends(path) ? path.lanes : 0;
   if (members & alive_ & ~arrived) return;
-  for (const Path& path : paths_) {
+  for (const Path& path : Paths()) {
     if (attends(path) && meeting.aligned && path.meeting != &meeting) {
       FaultAt(path, Concat("the threads of a warp wait at different ", meeting.name,
                            " instructions. All of them must come to the same one: move it out of "
                            "the branch."));
     }
   }
-  bool done = meeting.complete(*this, arrived, exchange_);
-  for (Path& path : paths_) {
+  bool done =
+      meeting.complete(*this, arrived, {{deposits_[0], deposits_[1], deposits_[2]}, outcome_});
+  for (Path& path : Paths()) {
     if (!attends(path)) continue;
     path.state = done ? Path::kReady : Path::kHeld;
-    for (size_t i = 0; done && i < path.meeting->outputs.size(); ++i) {
-      Passed output{true, path.meeting->outputs[i], {}};
-      Blend(reinterpret_cast<uint32_t*>(Bytes(*path.frame, output, 0)), exchange_.out[i].data(),
-            path.lanes);
-    }
+    if (!done || !path.meeting->output) continue;
+    char* output = Bytes(*path.frame, {true, *path.meeting->output, {}}, 0);
+    Blend(reinterpret_cast<uint32_t*>(output), outcome_, path.lanes);
   }
 }
 
 void Warp::Release() {
-  for (Path& path : paths_) {
+  for (Path& path : Paths()) {
     if (path.state == Path::kHeld) path.state = Path::kReady;
   }
 }

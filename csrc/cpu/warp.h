@@ -3,6 +3,8 @@
 #pragma once
 
 #include <memory>
+#include <optional>
+#include <span>
 
 #include "cpu/memory.h"
 
@@ -25,17 +27,19 @@ struct Frame {
 
 // An instruction that lanes execute together, perhaps from several places in the code.
 struct Meeting {
-  using Lanes = std::array<uint32_t, kLanes>;
+  // The lanes of each input, and of the output.
   struct Exchange {
-    Lanes in[3], out[2];
+    const uint32_t* in[3];
+    uint32_t* out;
   };
 
   std::string name;  // only meetings of the same name meet
   Value members;
   bool aligned = false;  // all members must come to this very instruction
-  std::vector<Value> inputs, outputs;
+  std::vector<Value> inputs;
+  std::optional<Value> output;
   // Runs when all have come. It returns false if they must go on waiting, for `Warp::Release`.
-  std::function<bool(Warp&, Mask, Exchange&)> complete;
+  std::function<bool(Warp&, Mask, const Exchange&)> complete;
 };
 
 // Lanes that are at the same step of the same frame.
@@ -60,7 +64,7 @@ class Warp {
 
   template <class T = uint32_t>
   T* Get(Value value) const {
-    return reinterpret_cast<T*>(bases_[value.constant] + value.offset);
+    return reinterpret_cast<T*>(banks_[value.bank] + value.offset);
   }
   template <class T>
   void Set(Value value, const T* from, Mask lanes) const {
@@ -85,6 +89,7 @@ class Warp {
   void Return(Mask lanes);
   void Exit(Mask lanes);
   void Meet(Mask lanes, const Meeting& meeting);
+  void Hold(Mask lanes, const Meeting& meeting);  // until `Release`
 
   // Lets the lanes that a barrier holds go on.
   void Release();
@@ -99,7 +104,7 @@ class Warp {
 
   Frame& frame() const { return *frame_; }
   Mask alive() const { return alive_; }
-  const std::vector<Path>& paths() const { return paths_; }
+  std::span<const Path> paths() const { return {paths_, path_count_}; }
   uint32_t Thread(int lane) const { return index * kLanes + lane; }
 
   Block& block;
@@ -107,6 +112,9 @@ class Warp {
 
  private:
   static void Execute(Warp& warp);
+  static void RunPath(Warp& warp);
+  std::span<Path> Paths() { return {paths_, path_count_}; }
+  void Add(const Path& path) { paths_[path_count_++] = path; }
   bool Pick();
   void Enter(Frame* frame);
   void Leave(Mask lanes);
@@ -117,7 +125,8 @@ class Warp {
             const std::vector<Passed>& targets) const;
   void TryMeeting(const Meeting& meeting, Mask members);
 
-  std::byte* bases_[2];  // of the frame's registers, and of the constants
+  std::byte* banks_[3];
+  std::vector<Row> invariants_;
   const Step* steps_;
 
   // The running path, and the step where another one waits to join it.
@@ -128,11 +137,14 @@ class Warp {
   uint32_t spins_ = 0;
 
   Mask alive_ = 0;
-  std::vector<Path> paths_;  // all but the running one
+  size_t path_count_ = 0;
+  Path paths_[kLanes];  // all but the running one
   std::vector<std::unique_ptr<Frame>> frames_;
   std::vector<Frame*> free_frames_;
   size_t stack_bytes_ = 0;
-  Meeting::Exchange exchange_{};
+  alignas(64) uint32_t deposits_[3][kLanes] = {};  // the inputs of lanes that wait in a meeting
+  alignas(64) uint32_t outcome_[kLanes] = {};
+  Row scratch_[2]{};
 };
 
 }  // namespace jaxkern::cpu
