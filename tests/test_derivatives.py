@@ -163,6 +163,9 @@ def test_a_jvp_rule_that_can_be_transposed_is_preferred_to_the_reference():
     op = jk.op(lambda x: times(x, x), reference=jnp.square)
     op.defjvp(lambda p, t: (op(p[0]), 7 * t[0]))
     assert_array_equal(jax.grad(lambda x: op(x).sum())(w), [7] * 3)
+    op.defjvp(lambda p, t: t[0])  # The reference does not cover up a faulty rule.
+    with pytest.raises(jk.ArgumentError, match="must return a pair"):
+        jax.grad(lambda x: op(x).sum())(w)
 
 
 def test_an_op_without_rules_has_the_derivatives_of_its_parts():

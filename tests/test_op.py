@@ -193,9 +193,10 @@ def test_op_and_its_rules_run_with_jit_disabled():
         assert_allclose(grad(make_cube("vjp", "jvp", "reference"), x, w), 3 * x**2 * w, rtol=1e-6)
 
 
-def test_a_backward_rule_may_have_effects():
+@pytest.mark.parametrize("reference", [None, jnp.multiply])
+def test_a_backward_rule_may_have_effects(reference):
     seen = []
-    op = jk.op(times)
+    op = jk.op(times, reference=reference)
     op.defvjp(
         lambda x, w: (op(x, w), w),
         lambda w, g: (jax.debug.callback(seen.append, g, ordered=True) or g * w, None),

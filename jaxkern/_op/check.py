@@ -19,8 +19,8 @@ from jaxkern._op.call import Call
 from jaxkern._op.compare import Tolerance, difference, epsilon, wide
 from jaxkern._op.definition import Definition
 from jaxkern._op.derivatives import Rules
-from jaxkern._op.form import Leaves, is_inexact
 from jaxkern._op.layout import Layout
+from jaxkern._op.leaves import Leaves, is_inexact
 
 _DIGITS_OF_DIFFERENCES = 0.35
 

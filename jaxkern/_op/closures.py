@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 import jax
 
 from jaxkern._errors import Error
-from jaxkern._op.form import Leaves
+from jaxkern._op.leaves import Leaves
 
 
 def hold_tracers(functions: Iterable[Any]) -> bool:

@@ -15,7 +15,7 @@ from jaxkern._op import call as calls
 from jaxkern._op import closures
 from jaxkern._op.call import Argument, Call
 from jaxkern._op.derivatives import Function, Operation, Rules
-from jaxkern._op.form import Leaves
+from jaxkern._op.leaves import Leaves
 from jaxkern._op.partition import over_rows
 
 

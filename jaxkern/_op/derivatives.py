@@ -12,11 +12,21 @@ from jax.extend import core
 
 from jaxkern._errors import ArgumentError, Error
 from jaxkern._launch.origins import Origin
-from jaxkern._op import form as forms
 from jaxkern._op.call import Call
 from jaxkern._op.either import either
-from jaxkern._op.form import Form, Leaves, SlotFunction, instantiate, present, scatter
+from jaxkern._op.form import Form, SlotFunction
 from jaxkern._op.layout import Layout, describe, pair
+from jaxkern._op.leaves import (
+    Leaves,
+    instantiate,
+    is_inexact,
+    present,
+    pull,
+    push,
+    scatter,
+    tangent_avals,
+    transpose,
+)
 from jaxkern._op.staged import Staged
 
 Function = Callable[..., Any]
@@ -51,7 +61,7 @@ class Operation:
         self.body = Staged(
             lambda xs: call.body(function, call.unflatten(xs)), leaves, call.leaf_names, call.name
         )
-        self.outputs: Layout = Layout.of(self.body.tree, self.body.avals, "output")
+        self.outputs = Layout.of(self.body.tree, self.body.avals, "output")
 
     def __call__(self, operands: Leaves) -> Leaves:
         if not (self.rules.fwd or self.rules.jvp):
@@ -64,16 +74,15 @@ class Operation:
 
     def _value(self, operands: Leaves) -> Leaves:
         if not (self.rules.transposes or self.rules.reference):
-            return self.body(operands)
+            return self.body.flat(operands)
         argnums = sorted(self.rules.transposes)
         masks = [self._linear_leaves(argnum, len(operands)) for argnum in argnums]
         form = Form(
             self.call.name,
-            self._linear_functions(self.body, self._transpose_rule, argnums, masks),
+            self._linear_functions(self.body.flat, self._transpose_rule, argnums, masks),
             self.rules.reference
             and self._linear_functions(self._reference, self._transpose_reference, argnums, masks),
             frozenset(self.body.effects),
-            opaque=self._is_closed(operands),
         )
         slots = [[x if m else None for x, m in zip(operands, mask, strict=True)] for mask in masks]
         fixed = [None if any(ms) else x for x, *ms in zip(operands, *masks, strict=True)]
@@ -86,11 +95,11 @@ class Operation:
                 f"{len(self.call.dynamic)} arguments that are not static."
             )
         pairs = zip(self.call.owners, self.inputs.avals, strict=True)
-        mask = [owner == argnum and forms.is_inexact(aval) for owner, aval in pairs]
+        mask = [owner == argnum and is_inexact(aval) for owner, aval in pairs]
         return mask + [False] * (count - len(mask))
 
     def _linear_functions(
-        self, value: Function, transpose: Function, argnums: list[int], masks: list[list[bool]]
+        self, value: Function, turn: Function, argnums: list[int], masks: list[list[bool]]
     ) -> list[SlotFunction]:
         def gather(fixed: Leaves, slots: list[Leaves], skip: int | None = None) -> Leaves:
             operands = list(fixed)
@@ -101,7 +110,7 @@ class Operation:
             return operands
 
         def transposed(argnum: int, mask: list[bool]) -> SlotFunction:
-            return lambda fixed, slots: transpose(
+            return lambda fixed, slots: turn(
                 argnum, gather(fixed, slots, argnum), self._only(mask), slots[0]
             )
 
@@ -124,7 +133,7 @@ class Operation:
         return _padded(scatter(found, mine), len(operands))
 
     def _transpose_reference(self, _: int, operands: Leaves, avals: Leaves, cts: Leaves) -> Leaves:
-        return forms.pull(self._reference, instantiate(operands, avals), avals, cts)
+        return pull(self._reference, instantiate(operands, avals), avals, cts)
 
     def _reference(self, operands: Leaves) -> Leaves:
         assert self.rules.reference
@@ -147,7 +156,7 @@ class Operation:
         count, mask = len(operands), [tangent is not None for tangent in tangents]
         leaves = [*operands, *present(tangents)]
         staged = Staged(lambda xs: self._jvp_rule(xs[:count], scatter(xs[count:], mask)), leaves)
-        outs, pushed = staged.tree.unflatten(staged([*leaves, *staged.take_tracers()]))
+        outs, pushed = staged([*leaves, *staged.take_tracers()])
         if any(staged.reads(len(outs))[count:]):
             outs = list(map(either, self(operands), outs))
         return outs, pushed
@@ -166,35 +175,41 @@ class Operation:
                 return self._jvp_rule(fixed[:count], slots[1])[1]
             if not derivable:
                 raise _no_forward_mode(self.call.name)
-            return self._inexact(forms.push(self._value, fixed[:count], slots[1]))
+            return self._inexact(push(self._value, fixed[:count], slots[1]))
 
         def backward(fixed: Leaves, slots: list[Leaves]) -> Leaves:
             if rules.fwd:
                 return _padded(bwd(fixed[count:], slots[0]), count)
-            try:
-                return forms.transpose(lambda ts: tangent(fixed, ts), slots[1], avals, slots[0])
-            except Exception:  # JAX has no one class for a function that it cannot transpose
-                return forms.pull(self._value, fixed, avals, slots[0])
-
-        def tangent(fixed: Leaves, tangents: Leaves) -> Leaves:
-            return instantiate(self._jvp_rule(fixed, tangents)[1], out_avals)
+            return self._jvp_transposed(fixed, avals, slots[0])
 
         portable: list[SlotFunction] = [
-            lambda fixed, slots: self._inexact(
-                forms.push(self._reference, fixed[:count], slots[1])
-            ),
-            lambda fixed, slots: forms.pull(self._reference, fixed[:count], avals, slots[0]),
+            lambda fixed, slots: self._inexact(push(self._reference, fixed[:count], slots[1])),
+            lambda fixed, slots: pull(self._reference, fixed[:count], avals, slots[0]),
         ]
         derivable = bool(rules.jvp or rules.transposes or rules.reference)
         form = Form(
             self.call.name,
             [forward, backward],
             rules.reference and portable,
-            opaque=derivable and self._is_closed(operands),
+            reversible=derivable,
         )
-        out_avals = forms.tangent_avals(self.outputs.avals)
         kept = operands if derivable else [None] * count
-        return outs, form([*kept, *residuals], [[], tangents], 0, out_avals)
+        return outs, form([*kept, *residuals], [[], tangents], 0, tangent_avals(self.outputs.avals))
+
+    def _jvp_transposed(self, operands: Leaves, avals: Leaves, cts: Leaves) -> Leaves:
+        """Transposes the JVP rule if that can be done, and else turns to the other rules."""
+        out_avals, mask = tangent_avals(self.outputs.avals), [a is not None for a in avals]
+        staged = Staged(  # Faults of the rule itself are raised here, and not passed over.
+            lambda ts: instantiate(self._jvp_rule(operands, scatter(ts, mask))[1], out_avals),
+            present(instantiate([None] * len(avals), avals)),
+        )
+        closed_over = staged.take_tracers()
+        try:
+            return transpose(
+                lambda ts: staged([*present(ts), *closed_over]), [None] * len(avals), avals, cts
+            )
+        except Exception:  # JAX has no one class for a function that it cannot transpose.
+            return pull(self._value, operands, avals, cts)
 
     def _jvp_rule(self, operands: Leaves, tangents: Leaves) -> tuple[Leaves, Leaves]:
         assert self.rules.jvp
@@ -268,10 +283,6 @@ class Operation:
         given = tuple(None if a.omitted else ct for a, ct in zip(dynamic, result, strict=True))
         return self.inputs.derivatives(given, "cotangent", origin)
 
-    def _is_closed(self, operands: Leaves) -> bool:
-        """Whether no outer traced value is in use, which would be gone when the op is lowered."""
-        return len(operands) == len(self.inputs.avals)
-
     def _arguments(self, operands: Leaves) -> tuple[Any, ...]:
         return self.call.unflatten(operands[: len(self.inputs.avals)])
 
@@ -281,7 +292,7 @@ class Operation:
 
     def _inexact(self, tangents: Leaves) -> Leaves:
         pairs = zip(tangents, self.outputs.avals, strict=True)
-        return [tangent if forms.is_inexact(aval) else None for tangent, aval in pairs]
+        return [tangent if is_inexact(aval) else None for tangent, aval in pairs]
 
     def _origin(self, rule: str) -> Origin:
         return Origin(self.call.name, rule)

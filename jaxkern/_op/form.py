@@ -8,8 +8,7 @@ that slot from all the others, so transposing only changes which slot is the res
 - `<cotangent, J tangent>` has two, for a JVP and a VJP rule;
 - `<y, f()>` has one, for any function that has a reference.
 
-Functions are traced when they are lowered, so a gradient never compiles the JVP's kernel and
-a reference is traced only where it is needed.
+A function is traced only when it is needed, so a gradient never compiles the JVP's kernel.
 """
 
 from __future__ import annotations
@@ -25,9 +24,17 @@ from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
 from jaxkern._errors import Error
-
-Leaves = list[Any]
-"""Arrays or their types, in which None is a zero or is not wanted."""
+from jaxkern._op.leaves import (
+    Leaves,
+    instantiate,
+    is_inexact,
+    present,
+    push,
+    scatter,
+    tangent_avals,
+    transpose,
+)
+from jaxkern._op.staged import Staged
 
 SlotFunction = Callable[[Leaves, list[Leaves]], Leaves]
 """Takes the fixed arrays and all slots, its own being all None."""
@@ -43,7 +50,7 @@ class Form:
     native: Sequence[SlotFunction]
     portable: Sequence[SlotFunction] | None = None
     effects: frozenset[Any] = frozenset()
-    opaque: bool = True  # whether the primitive must stay in place once it is transposed
+    reversible: bool = True  # False for a VJP rule alone, which its transpose simply calls
 
     def __repr__(self) -> str:
         return self.name
@@ -53,77 +60,6 @@ class Form:
         operands, tree = jax.tree.flatten((fixed, _with(slots, slot, [None] * len(avals))))
         outs = form_p.bind(*operands, form=self, tree=tree, slot=slot, avals=tuple(avals))
         return scatter(outs, [aval is not None for aval in avals])
-
-
-def scatter(values: Sequence[Any], mask: Sequence[bool], rest: Leaves | None = None) -> Leaves:
-    """Puts `values` where `mask` is true, and elsewhere what `rest` has there, or None."""
-    remaining = iter(values)
-    others = [None] * len(mask) if rest is None else rest
-    return [next(remaining) if m else other for m, other in zip(mask, others, strict=True)]
-
-
-def present(leaves: Sequence[Any]) -> Leaves:
-    """The leaves that are not None."""
-    return [leaf for leaf in leaves if leaf is not None]
-
-
-def instantiate(leaves: Leaves, avals: Sequence[Any]) -> Leaves:
-    """An array for each type in `avals`, with zeros for None."""
-    return [
-        ad.zeros_like_aval(aval) if leaf is None and aval is not None else leaf
-        for leaf, aval in zip(leaves, avals, strict=True)
-    ]
-
-
-def is_inexact(aval: Any) -> bool:
-    """Whether values of this type have derivatives."""
-    return jnp.issubdtype(aval.dtype, jnp.inexact)
-
-
-def tangent_avals(avals: Sequence[Any]) -> Leaves:
-    """The type of each tangent, or None where there is none."""
-    return [a.to_tangent_aval() if a is not None and is_inexact(a) else None for a in avals]
-
-
-def push(function: Callable[[Leaves], Leaves], primals: Leaves, tangents: Leaves) -> Leaves:
-    """`jax.jvp` that leaves alone the inputs whose tangent is None."""
-    mask = [tangent is not None for tangent in tangents]
-    chosen = [primal for primal, m in zip(primals, mask, strict=True) if m]
-    return jax.jvp(lambda xs: function(scatter(xs, mask, primals)), [chosen], [present(tangents)])[
-        1
-    ]
-
-
-def pull(
-    function: Callable[[Leaves], Leaves], primals: Leaves, avals: Leaves, cts: Leaves
-) -> Leaves:
-    """`jax.vjp` in the inputs that have a type in `avals`."""
-    mask = [aval is not None for aval in avals]
-    chosen = [primal for primal, m in zip(primals, mask, strict=True) if m]
-    _, back = jax.vjp(_restricted(function, primals, mask, cts), chosen)
-    return scatter(back(present(cts))[0], mask)
-
-
-def transpose(
-    function: Callable[[Leaves], Leaves], others: Leaves, avals: Leaves, cts: Leaves
-) -> Leaves:
-    """`jax.linear_transpose` in the inputs that have a type in `avals`."""
-    mask = [aval is not None for aval in avals]
-    zeros = [ad.zeros_like_aval(aval) for aval in present(avals)]
-    back = jax.linear_transpose(_restricted(function, others, mask, cts), zeros)
-    return scatter(back(present(cts))[0], mask)
-
-
-def _restricted(
-    function: Callable[[Leaves], Leaves], primals: Leaves, mask: list[bool], cts: Leaves
-) -> Callable[[Leaves], Leaves]:
-    """`function` from the inputs that `mask` picks to the outputs that have a cotangent."""
-
-    def restricted(xs: Leaves) -> Leaves:
-        outs = function(scatter(xs, mask, primals))
-        return [out for out, ct in zip(outs, cts, strict=True) if ct is not None]
-
-    return restricted
 
 
 def _with(items: Sequence[Any], index: int, item: Any) -> list[Any]:
@@ -189,10 +125,7 @@ def _transpose(
         (target,) = chosen
         indices, wanted = slot_indices[target], slot_avals[target]
         slots = _with(_with(slots, slot, cts), target, [None] * len(wanted))
-        if form.opaque:
-            found = form(fixed, slots, target, wanted)
-        else:
-            found = form.native[target](fixed, slots)
+        found = _turned(form, fixed, slots, target, wanted)
     elif not chosen and form.portable:
         function, indices, wanted = form.portable[slot], fixed_indices, fixed_avals
         found = transpose(lambda xs: instantiate(function(xs, slots), avals), fixed, wanted, cts)
@@ -206,6 +139,25 @@ def _transpose(
         if aval is not None:
             result[index] = value
     return result
+
+
+def _turned(form: Form, fixed: Leaves, slots: list[Leaves], slot: int, avals: Leaves) -> Leaves:
+    """The transposed form. This slot is sure to be needed, so it is traced now, for its errors."""
+    function = form.native[slot]
+    if not form.reversible:
+        return function(fixed, slots)
+    tree: Any
+    operands, tree = jax.tree.flatten((fixed, slots))
+    staged = Staged(lambda xs: function(*tree.unflatten(xs)), operands)
+    if closed_over := staged.take_tracers():  # They would be gone by the time of lowering.
+        return staged([*operands, *closed_over])
+
+    def replay(fixed: Leaves, slots: list[Leaves]) -> Leaves:
+        operands, structure = jax.tree.flatten((fixed, slots))
+        return staged(operands) if tree == structure else function(fixed, slots)
+
+    native, effects = _with(form.native, slot, replay), frozenset(staged.effects)
+    return dataclasses.replace(form, native=native, effects=effects)(fixed, slots, slot, avals)
 
 
 def _batch(

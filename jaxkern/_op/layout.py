@@ -13,7 +13,7 @@ from jax.extend import core
 
 from jaxkern._errors import ArgumentError
 from jaxkern._launch.origins import Origin
-from jaxkern._op.form import Leaves, is_inexact
+from jaxkern._op.leaves import Leaves, is_inexact
 
 
 @dataclasses.dataclass(frozen=True)

@@ -10,8 +10,8 @@ from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxkern._errors import ArgumentError
 from jaxkern._op.call import Call
-from jaxkern._op.form import Leaves
 from jaxkern._op.layout import describe
+from jaxkern._op.leaves import Leaves
 
 
 def over_rows(

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 from jax.interpreters import partial_eval
 
-from jaxkern._op.form import Leaves, scatter
+from jaxkern._op.leaves import Leaves, scatter
 
 
 class Staged:
@@ -40,7 +40,11 @@ class Staged:
         self._consts = [None if t else c for c, t in zip(closed.consts, self._traced, strict=True)]
         self._jaxpr = closed.jaxpr
 
-    def __call__(self, operands: Leaves) -> Leaves:
+    def __call__(self, operands: Leaves) -> Any:
+        return self.tree.unflatten(self.flat(operands))
+
+    def flat(self, operands: Leaves) -> Leaves:
+        """The leaves of the result."""
         consts = scatter(operands[self._count :], self._traced, self._consts)
         return jax.core.eval_jaxpr(self._jaxpr, consts, *operands[: self._count])
 
