@@ -42,7 +42,10 @@ NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // JAX's caches hold images until the process ends.
   m.def("targets", &DescribeTargets, "The name, platform, state type and handlers of each target.");
   m.def("launch_count", [] { return cuda::launch_count.load(); }, "GPU launches by the handler.");
-  m.def("refusal", [](const nb::bytes& image) { return cpu::FindRefusal(View(image)); });
+  m.def("refusal", [](const nb::bytes& image) {
+    std::string refusal = cpu::FindRefusal(View(image));
+    return nb::bytes(refusal.data(), refusal.size()).attr("decode")("utf-8", "replace");
+  });
   cuda::BindFft(m);
   nb::class_<HeldImage>(m, "Image", "Lets custom calls find an image by its key, while it lives.")
       .def("__init__", [](HeldImage* self, std::string_view key, const nb::bytes& bytes) {

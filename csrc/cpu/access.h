@@ -38,8 +38,10 @@ std::string NameElement(const Label& label, int64_t offset, int64_t access_bytes
 
 inline bool Permits(const Span& span, const Access& access) {
   Space space = access.address.space;
-  bool reachable = space == Space::kGeneric || space == span.space ||
-                   (space == Space::kParam && span.space == Space::kLocal);
+  bool reachable =
+      space == Space::kGeneric || space == span.space ||
+      (space == Space::kParam && span.space == Space::kLocal) ||
+      (space == Space::kGlobal && (span.space == Space::kConst || span.space == Space::kParam));
   return reachable && span.size >= access.bytes && (span.writable || access.kind == Access::kRead);
 }
 

@@ -222,11 +222,9 @@ Value Binder::Special(std::string_view name) {
 Value Binder::RegisterOf(const Operand& operand, bool written) {
   Register& r = registers_[operand.value];
   if (!r.value) {
-    int64_t bits = routine_->registers[operand.value];
-    if (bits > 64) Refuse("uses a 128-bit register, which is not implemented");
     r.borrowed = r.confined && written && r.first == index_ && r.uses_in_first == 1 &&
                  guard_ == Step::kAlways;
-    r.value = Allocate(bits == 64, r.borrowed);
+    r.value = Allocate(routine_->registers[operand.value] == 64, r.borrowed);
   }
   Require(!written || r.value->bank == Value::kFrame);
   return *r.value;

@@ -61,6 +61,10 @@ void Block::Start(Memory& example, uint64_t number) {
   index = Unravel(number, launch.grid);
   clock = polls_ = repeats_ = 0;
   Poison(shared.data(), shared.size());
+  for (size_t i = 0; i < launch.program.shared.size(); ++i) {
+    const std::string& initial = launch.program.variables[launch.program.shared[i]].initial;
+    std::ranges::copy(initial, shared_variables[i + 1].data);
+  }
   copies.clear();
   races.Start();
   if (std::exchange(at_barriers_, 0)) std::ranges::fill(barriers_, Barrier());

@@ -181,7 +181,7 @@ void BindTransfer(Binder& b) {
   Space space = b.TakeSpace();
   if (loads) b.Take("nc");
   b.TakeCacheHints();
-  if (loads) b.Take("cv");
+  t.order.strong |= loads && b.Take("cv");
   t.count = b.TakeVector();
   Type type = b.TakeType({"b8", "b16", "b32", "b64", "u8", "u16", "u32", "u64", "s8", "s16", "s32",
                           "s64", "f32", "f64"});

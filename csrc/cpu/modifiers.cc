@@ -84,7 +84,13 @@ Space Binder::TakeSpace() {
   return Space::kGeneric;
 }
 
-int Binder::TakeVector() { return 1 << (TakeOne({"v2", "v4", "v8"}) + 1); }
+// A 128-bit register is a vector of two.
+int Binder::TakeVector() {
+  auto whole = std::ranges::find(modifiers_, "b128");
+  if (whole == modifiers_.end()) return 1 << (TakeOne({"v2", "v4", "v8"}) + 1);
+  *whole = "b64";
+  return 2;
+}
 
 std::optional<Rounding> Binder::TakeRounding() {
   int mode = TakeOne({"rn", "rz", "rm", "rp"});

@@ -5,6 +5,7 @@
 #include <cstring>
 
 #include "cpu/binder.h"
+#include "cpu/independence.h"
 #include "cpu/memory.h"
 #include "cpu/refusal.h"
 #include "cpu/rounding.h"
@@ -45,6 +46,7 @@ Program::Program(std::string_view record) {
   for (size_t i = 0; i < functions.size(); ++i) {
     functions[i].defined = image.routines[i].defined;
     if (functions[i].defined) binder.Bind(i);
+    blocks_interact |= StoresMayCollide(image.routines[i]);
   }
 }
 

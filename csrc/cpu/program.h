@@ -88,7 +88,7 @@ struct Program {
   // Shared variables, as indices of `variables`. All dynamic arrays are one variable.
   std::vector<uint32_t> shared;
   uint32_t narrowest_store = 4;  // in bytes, of those that may reach shared memory
-  bool blocks_interact = false;  // through atomics, volatile accesses or the heap
+  bool blocks_interact = false;  // so that their order may show
   bool prints = false;
 };
 

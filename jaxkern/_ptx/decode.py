@@ -13,7 +13,8 @@ releases must go on reading each version. Version 1 is a record (see `_record.py
 
 A relocation is (offset, first byte of the address, bytes, generic, operand). Code is text with
 a line for each instruction: `place guard opcode operands...`, where the opcode is spelt as in
-PTX. Results and parameters are operands too. Numbers are hexadecimal, and an operand is one of:
+PTX. Results and parameters are operands too, and a 128-bit register is a vector of two. Numbers
+are hexadecimal, and an operand is one of:
 
     r5  n5           a register, or its negation     i1f  f3f800000  d0   a literal's bits
     v2+8  l0+8       an address in a variable of the module, or of the call
@@ -38,6 +39,10 @@ _VERSION = 1
 _MASK = 2**64 - 1
 _QUOTED = 160  # characters of a line
 _OPAQUE = ("texref", "samplerref", "surfref")
+# Cooperative groups of several warps keep their state in shared memory that the driver zeroes.
+_RESERVED = syntax.Variable(
+    "%reserved_smem_offset_1", "shared", "b64", shape=(64,), align=8, initializer=(0,) * 64
+)
 
 
 @functools.lru_cache(maxsize=16)
@@ -101,6 +106,8 @@ class _Linker:
         function = self.module.functions.get(self.module.aliases.get(name, name))
         if function is not None and not function.is_entry:
             return f"F{self._number(id(function), function, self.functions):x}"
+        if name == _RESERVED.name:
+            return self.variable(_RESERVED)
         if name == "WARP_SZ":
             return "i20"
         return name if name == "_" or name.startswith("%") else f"?{name}"
@@ -230,6 +237,8 @@ class _Body:
             case syntax.Prototype():
                 return "_"
             case syntax.Variable(space="reg", type=kind, lanes=lanes):
+                if kind == "b128":
+                    kind, lanes = "b64", 2 * lanes
                 first = len(self.registers)
                 self.registers += bytes(
                     [1 if kind == "pred" else 8 * syntax.TYPE_SIZES[kind]] * lanes
