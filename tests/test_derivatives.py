@@ -222,6 +222,24 @@ def test_pytrees_several_outputs_and_integers_pass_through_both_rules():
     assert_trees_close(found, expected)
 
 
+@pytest.mark.parametrize("rules", ["vjp", "jvp", "vjp and jvp"])
+def test_an_output_that_the_examples_share_is_counted_once_under_vmap(rules):
+    def plain(s, w):
+        return s * w, 2 * w
+
+    op = jk.op(plain)
+    if "vjp" in rules:
+        op.defvjp(lambda *xs: (op(*xs), xs), lambda r, g: (g[0] * r[1], g[0] * r[0] + 2 * g[1]))
+    if "jvp" in rules:  # Its second tangent is batched, though the second value is not.
+        op.defjvp(lambda p, t: (op(*p), (t[0] * p[1] + t[1] * p[0], (2 + 0 * p[0]) * t[1])))
+
+    def run(f):
+        mapped = jax.vmap(jax.vmap(f, (0, None)), (None, 0))
+        return jax.jit(jax.value_and_grad(lambda w: sum(map(jnp.sum, mapped(x[0], w)))))(w)
+
+    assert_trees_close(run(op), run(plain))
+
+
 def test_symbolic_zeros_show_what_is_not_perturbed():
     seen = {}
     op = jk.op(lambda x, w: (times(x, w), times(w, w)))

@@ -145,7 +145,9 @@ def test_vmap_and_batch_argnames_share_a_mesh(kind):
     make, plain = KINDS[kind]
     mesh = mesh_of((2, 2))
     function = with_gradients(jax.vmap(make(batch_argnames="x"), (0, None)))
-    found = run_without_gathering(function, put(xs, mesh, "a", "b"), put(w, mesh))
+    args = put(xs, mesh, "a", "b"), put(w, mesh)
+    gathers = jax.__version_info__ < (0, 11)  # There, vmap of a shard_map loses its sharding.
+    found = function(*args) if gathers else run_without_gathering(function, *args)
     assert_trees_close(found, with_gradients(plain)(xs, w))
 
 

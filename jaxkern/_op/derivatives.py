@@ -13,8 +13,8 @@ from jax.extend import core
 from jaxkern._errors import ArgumentError, Error
 from jaxkern._launch.origins import Origin
 from jaxkern._op.call import Call
-from jaxkern._op.either import either
 from jaxkern._op.form import Form, SlotFunction
+from jaxkern._op.identities import either, tied
 from jaxkern._op.layout import Layout, describe, pair
 from jaxkern._op.leaves import (
     Leaves,
@@ -66,7 +66,7 @@ class Operation:
     def __call__(self, operands: Leaves) -> Leaves:
         if not (self.rules.fwd or self.rules.jvp):
             return self._value(operands)
-        wrapped = jax.custom_jvp(lambda *xs: self._value(list(xs)))
+        wrapped = jax.custom_jvp(lambda *xs: tied(self._value(list(xs)), list(xs)))
         wrapped.defjvp(self._jvp, symbolic_zeros=True)
         return wrapped(*operands)
 
@@ -149,7 +149,7 @@ class Operation:
             outs, pushed = self._paired(operands, given)
         else:
             outs, pushed = self._jvp_alone(operands, given)
-        return outs, _zeros_filled(pushed, self.outputs.avals, True)
+        return tied(outs, operands), _zeros_filled(pushed, self.outputs.avals, True)
 
     def _jvp_alone(self, operands: Leaves, tangents: Leaves) -> tuple[Leaves, Leaves]:
         """Runs the JVP rule in the open, where reverse mode can transpose it."""
