@@ -24,6 +24,8 @@ def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
     for block in blocks:
         code = compile("\n" * text.count("\n", 0, block.start(2)) + block[2], str(page), "exec")
         if not block[1] or jax.default_backend() == "gpu":
+            if "import cupy" in block[2]:
+                pytest.importorskip("cupy")
             exec(code, namespace)
 
 

@@ -33,6 +33,9 @@ const char* Advice(CUresult result) {
       return " The block needs more registers than the GPU has: use fewer threads.";
     case CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE:
       return " All blocks must be resident at once: use a smaller grid.";
+    case CUDA_ERROR_INVALID_CLUSTER_SIZE:
+      return " The cluster must be given if the kernel needs one, stay within the third argument of"
+             " its __launch_bounds__, and fit this GPU: try a smaller one.";
     default:
       return "";
   }

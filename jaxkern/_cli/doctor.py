@@ -17,6 +17,7 @@ import jaxkern
 from jaxkern._compile import cache, tile, toolchain
 from jaxkern._errors import ToolchainError
 from jaxkern._launch import driver, registry
+from jaxkern.fft import _library
 
 _PACKAGES = ("jax", "jaxlib", "cuda-bindings", "pyelftools")
 _SOURCE = """
@@ -50,7 +51,7 @@ def version(package: str) -> str:
 
 def _checks() -> Iterator[tuple[str, Check, bool]]:
     """The name of each, what runs it, and whether jaxkern needs it."""
-    yield "jaxkern", lambda: f"{version('jaxkern')} at {Path(jaxkern.__file__).parent}", True
+    yield "jaxkern", lambda: f"{version('jaxkern')}, from {Path(jaxkern.__file__).parent}", True
     yield "Python", platform.python_version, True
     for package in _PACKAGES:
         yield package, functools.partial(_installed, package), True
@@ -58,6 +59,7 @@ def _checks() -> Iterator[tuple[str, Check, bool]]:
     for name, found in toolchain.report().items():
         yield name, functools.partial(_reported, found), True
     yield "Tile", tile.assembler, False
+    yield "cuFFT", _cufft, False
     yield "driver", _driver, False
     yield "devices", _devices, True
     yield "cache", _cache, True
@@ -74,6 +76,14 @@ def _reported(found: str | ToolchainError) -> str:
     if isinstance(found, ToolchainError):
         raise found
     return found
+
+
+def _cufft() -> str:
+    try:
+        _library.load()
+    except ToolchainError:
+        raise ToolchainError("jk.fft needs it on a GPU. It comes with JAX's GPU plugin.") from None
+    return f"version {_library.version()}"
 
 
 def _driver() -> str:
