@@ -105,8 +105,20 @@ def test_a_large_struct_holds_numbers_and_a_batched_array():
 
 
 def test_template_types_are_deduced_from_the_arrays():
-    for x in (signal(2, 8), signal(2, 8, dtype=np.float32).astype(jnp.bfloat16)):
+    for x in (PCM, signal(2, 8, dtype=np.float32).astype(jnp.bfloat16)):
         assert_close(jk.fft.fft(Load(cu["dsp::read"], x)), np.fft.fft(wide(x)))
+
+
+@pytest.mark.gpu
+def test_values_may_be_of_a_complex_class():
+    module = jk.Module(r"""
+    #include <cuda/std/complex>
+    using C = cuda::std::complex<float>;
+    __device__ C load(size_t i, const C* x) { return conj(x[i]); }
+    __device__ void store(size_t i, C v, C a, C* y) { y[i] = a * v; }""")
+    x = signal(2, 8)
+    got = jk.fft.fft(Load(module.load, x), store=Store(module.store, jnp.array(2j), jk.out(x)))
+    assert_close(got, 2j * np.fft.fft(wide(x).conj()))
 
 
 def test_callbacks_written_for_cufft_work_unchanged():

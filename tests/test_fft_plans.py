@@ -62,16 +62,8 @@ def test_an_export_runs_awkward_lengths_unfused_and_warns_once():
 
 
 def test_a_store_that_cannot_be_linked_runs_unfused_and_warns():
-    module = jk.Module(
-        READ
-        + r"""
-    #include <cuda/std/limits>
-    struct Unit {};
-    template <> struct cuda::std::numeric_limits<Unit> { static constexpr int digits = 3; };
-    __device__ void store(size_t i, float2 v, float* y) {
-      y[i] = v.x * cuda::std::numeric_limits<Unit>::digits;
-    }"""
-    )
+    store = "struct float2;\n__device__ void store(size_t i, float2 v, float* y) { y[i] = v.x; }"
+    module = jk.Module(READ + store)  # In a namespace, the declaration hides CUDA's float2.
 
     def f(x):
         return jk.fft.rfft(Load(module.read, x), store=Store(module.store, jk.out(5)))
@@ -79,7 +71,7 @@ def test_a_store_that_cannot_be_linked_runs_unfused_and_warns():
     x = signal(8, dtype=np.float32)
     with pytest.warns(UserWarning, match="unfused.*does not compile in a namespace"):
         unfused = exported(f, x, platforms=("cpu", "cuda"))
-    assert_close(unfused.call(x), 3 * np.fft.rfft(wide(x)).real)
+    assert_close(unfused.call(x), np.fft.rfft(wide(x)).real)
 
 
 @pytest.mark.gpu

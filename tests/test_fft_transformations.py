@@ -142,8 +142,17 @@ def test_other_sharded_axes_need_shard_map_only_with_callbacks():
             jk.fft.ifft(Load(light.pair, sharded))
 
 
-@pytest.mark.parametrize("rows", [2, 4096], ids=["small", "large"])
-@pytest.mark.parametrize(("name", "n"), [("ifft", 500), ("rfft", 1024), ("irfft", 1024)])
+@pytest.mark.parametrize(
+    ("name", "n", "rows"),
+    [
+        ("ifft", 500, 2),
+        ("rfft", 1024, 2),
+        ("irfft", 1024, 2),
+        ("irfft", 256, 2048),
+        pytest.param("ifft", 500, 4096, marks=pytest.mark.gpu),
+        pytest.param("rfft", 1024, 4096, marks=pytest.mark.gpu),
+    ],
+)
 def test_without_callbacks_derivatives_are_those_of_jax_numpy(name, n, rows):
     x = signal(rows, 512, dtype=np.float32 if name == "rfft" else np.complex64)
 

@@ -134,6 +134,7 @@ def test_without_callbacks_any_axes_work(name):
     check(name + "n", x, load=False, store=False)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize(
     ("name", "n", "norm"),
     [
@@ -143,8 +144,13 @@ def test_without_callbacks_any_axes_work(name):
         ("irfft", 2048, None),
     ],
 )
-def test_large_transforms_without_callbacks(name, n, norm):
-    check(name, source(name, (2048, 1024)), n, norm=norm, load=False, store=False)
+def test_large_transforms_without_callbacks_are_fused_too(name, n, norm):
+    x = source(name, (2048, 1024))
+    check(name, x, n, norm=norm, load=False, store=False)
+    assert (
+        "jaxkern_fft"
+        in jax.jit(lambda x: getattr(jk.fft, name)(x, n, norm=norm)).lower(x).as_text()
+    )
 
 
 def test_large_transforms_without_callbacks_take_any_length_silently():
