@@ -19,9 +19,11 @@ namespace ct = cuda::tiles;
 using namespace ct::literals;
 
 // c[m, n] = a[m, k] @ b[k, n], where n and k are multiples of 8. A block makes one tile of c.
+// Without __restrict__, it is several times slower.
 template <class T, int TM, int TN, int TK, int CTAS, int OCCUPANCY>
 [[cutile::hint(0, num_cta_in_cga = CTAS, occupancy = OCCUPANCY)]]
-__tile_global__ void matmul(const T* a, const T* b, T* c, int m, int n, int k) {
+__tile_global__ void matmul(const T* __restrict__ a, const T* __restrict__ b, T* __restrict__ c,
+                            int m, int n, int k) {
   // Rows that are known to start at multiples of 16 bytes can be copied by TMA.
   a = ct::assume_aligned(a, 16_ic), b = ct::assume_aligned(b, 16_ic);
   c = ct::assume_aligned(c, 16_ic);
@@ -44,15 +46,15 @@ __tile_global__ void matmul(const T* a, const T* b, T* c, int m, int n, int k) {
 cu = jk.Module(SOURCE)
 
 CHOICES = {
-    "tile": [(128, 128, 64), (128, 256, 64), (256, 128, 64)],
+    "tile": [(128, 128, 64), (128, 128, 128), (128, 256, 64), (256, 128, 64)],
     "ctas": [1, 2],
     "occupancy": [1, 2],
 }
 
 
 def fits(tile: tuple[int, int, int], ctas: int, occupancy: int) -> bool:
-    """Whether the sums of the blocks on one multiprocessor fit in half of its registers."""
-    return tile[0] * tile[1] * occupancy <= 32768 * ctas
+    """Whether the sums fit in registers. A tile is split among `ctas` multiprocessors."""
+    return tile[0] * tile[1] <= 128 * 128 * ctas
 
 
 def reference(a: jax.Array, b: jax.Array, **_: Any) -> jax.Array:
