@@ -37,7 +37,7 @@ matmul(const float* a, const float* b, float* c, int n, int k) {
     for (int i = threadIdx.x; i < BK * BN; i += kThreads)
       right[i / BN][i % BN] = b[(step + i / BN) * n + i % BN];
     __syncthreads();
-#pragma unroll
+#pragma unroll 4
     for (int s = 0; s < BK; ++s)
       for (int i = 0; i < TM; ++i)
         for (int j = 0; j < TN; ++j) sum[i][j] += left[s][row + i] * right[s][column + j];

@@ -250,10 +250,10 @@ def test_a_changed_program_is_timed_again(timed, change):
 def test_an_interrupted_run_resumes(timed, monkeypatch):
     measure, choices = search._measure, [0, SLOW, 2 * SLOW, 3 * SLOW]
 
-    def interrupt(trial):
+    def interrupt(*args):
         if len(timed) == 2:
             raise KeyboardInterrupt
-        measure(trial)
+        measure(*args)
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         patch.setattr(search, "_measure", interrupt)

@@ -17,10 +17,10 @@ from jaxkern._tune.trial import Trial, recall, remember
 Advance = Callable[[], object]
 
 _BATCH_PER_WORKER = 4
-_SAMPLES, _FINAL_SAMPLES = 5, 21
+_SAMPLES, _FINAL_SAMPLES = 5, 15
 _SECONDS, _FINAL_SECONDS = 0.25, 2.0  # No further round of samples begins after so long.
 _FINALISTS = 6
-_CLOSE = 1.15
+_CLOSE, _HOPELESS = 1.15, 1.4  # as multiples of the best time
 
 
 def search(name: str, trials: Sequence[Trial]) -> None:
@@ -36,7 +36,7 @@ def search(name: str, trials: Sequence[Trial]) -> None:
             batch = trials[start : start + size]
             _prepare(batch, workers, advance)
             for trial in batch:
-                _measure(trial)
+                _measure(trial, min(_times(trials).values(), default=math.inf))
                 advance()
             for trial in set(trials[: start + size]).difference(_finalists(trials)):
                 trial.unload()
@@ -54,15 +54,19 @@ def _prepare(trials: Sequence[Trial], workers: int, advance: Advance) -> None:
         pool.shutdown(cancel_futures=True)
 
 
-def _measure(trial: Trial) -> None:
+def _measure(trial: Trial, best: float) -> None:
     trial.check()
     if trial.error is None and not trial.recall_time():  # An equal program may just have run.
-        for seconds in _race([trial], _SAMPLES, _SECONDS).values():
+        for seconds in _race([trial], _SAMPLES, _SECONDS, _HOPELESS * best).values():
             trial.keep(seconds)
 
 
+def _times(trials: Sequence[Trial]) -> dict[Trial, float]:
+    return {t: t.seconds for t in trials if t.error is None and t.seconds is not None}
+
+
 def _finalists(trials: Sequence[Trial]) -> list[Trial]:
-    times = {t: t.seconds for t in trials if t.error is None and t.seconds is not None}
+    times = _times(trials)
     limit = _CLOSE * min(times.values(), default=math.inf)
     return [t for t in sorted(times, key=times.__getitem__)[:_FINALISTS] if times[t] <= limit]
 
@@ -83,8 +87,13 @@ def _decide(finalists: Sequence[Trial]) -> None:
             trial.seconds = scale * times[trial.key]
 
 
-def _race(trials: Sequence[Trial], rounds: int, seconds: float) -> dict[Trial, float]:
-    """The time of each trial that runs. They take turns, so that drift hits all alike."""
+def _race(
+    trials: Sequence[Trial], rounds: int, seconds: float, limit: float = math.inf
+) -> dict[Trial, float]:
+    """The time of each trial that runs. They take turns, so that drift hits all alike.
+
+    One that is over the `limit` in its first two samples gets no more.
+    """
     watches = {}
     for trial in trials:
         with trial.running():
@@ -93,9 +102,10 @@ def _race(trials: Sequence[Trial], rounds: int, seconds: float) -> dict[Trial, f
     for done in range(rounds):
         if done and time.perf_counter() > deadline:
             break
-        for trial in [trial for trial in watches if trial.error is None]:
-            with trial.running():
-                watches[trial].sample()
+        for trial, watch in watches.items():
+            if trial.error is None and (done < 2 or watch.seconds <= limit):
+                with trial.running():
+                    watch.sample()
     return {trial: watch.seconds for trial, watch in watches.items() if trial.error is None}
 
 
