@@ -134,6 +134,7 @@ def ptx_of(body, parameters=".param .u64 p", directives="", before="", version="
         (ptx_of("st.global.u32 [count], 1;", before=".global .u32 count;"), "write a variable"),
         (ptx_of("mov.b64 d0, p; st.u64 [d1], d0;"), "the address of `p` goes to `st`"),
         (ptx_of("cvta.param.u64 d0, p;", ".param .align 64 .b8 p[192]"), "takes the address"),
+        (ptx_of("cvta.param.u64 d0, p; cvta.to.param.u64 d1, d0;"), "stay in parameter memory"),
         (ptx_of("mov.b64 d0, k;"), "address is taken on the device"),
         (ptx_of("", directives=".reqnctapercluster 1, 2"), "clusters span the batch dimension"),
         (ptx_of("", ".param .align 8 .b8 p[32752]"), "32768 bytes, and the limit is 32764"),

@@ -4,12 +4,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jaxkern._ptx.code import Code, Unrewritable
-from jaxkern._ptx.flow import Flow, Use, access, space
+from jaxkern._ptx.flow import Flow, Use, access, reachable, space
 from jaxkern._ptx.syntax import (
     TYPE_SIZES,
     Address,
     Function,
     Instruction,
+    Module,
     Name,
     Span,
     Variable,
@@ -44,7 +45,9 @@ def read_parameter(code: Code, parameter: Variable, offset: int, size: int) -> s
     return code.value(64, "bfi.b64", high, low, 4 * size, 4 * size)
 
 
-def apply_patches(code: Code, entry: Function, patches: list[Patch]) -> tuple[str, list[Edit]]:
+def apply_patches(
+    code: Code, module: Module, entry: Function, patches: list[Patch]
+) -> tuple[str, list[Edit]]:
     """Ends the prologue that `code` holds. Gives it, and the edits to the entry's instructions."""
     flow = Flow(entry)
     readers: dict[int, tuple[Instruction, list[Patch]]] = {}
@@ -57,6 +60,8 @@ def apply_patches(code: Code, entry: Function, patches: list[Patch]) -> tuple[st
                 _check_single_source(flow, entry, instruction, parameter)
                 if parameter.name not in copies:
                     copies[parameter.name] = _local_copy(code, parameter, own)
+    if copies:
+        _check_generic_uses(module, entry)
     prologue = code.take()
     edits = []
     for instruction, seen in readers.values():
@@ -187,6 +192,14 @@ def _check_single_source(
     others = [other.name for other in entry.parameters if other is not parameter]
     if any(use.instruction is cast for use in flow.follow(others, _offsets)):
         raise Unrewritable(f"the address of `{parameter.name}` is mixed with another parameter's")
+
+
+def _check_generic_uses(module: Module, entry: Function) -> None:
+    """A copy in local memory can stand in for a parameter only while nothing asks where it is."""
+    for function in reachable(module, entry)[0]:
+        for each in function.instructions:
+            if space(each) == "param" and (each.opcode == "isspacep" or "to" in each.modifiers):
+                raise Unrewritable("the kernel needs a parameter to stay in parameter memory")
 
 
 def _local_copy(code: Code, parameter: Variable, patches: list[Patch]) -> str:

@@ -69,7 +69,7 @@ def rewrite(
         moved = [patch.register for patch in patches if patch.parameter is pointer]
         address = moved[0] if moved else read_parameter(code, pointer, 0, 8)
         patches += _load_scalar(code, entry.parameters[scalar.parameter], address, scalar)
-    prologue, loads = apply_patches(code, entry, patches)
+    prologue, loads = apply_patches(code, module, entry, patches)
     start = (entry.body_start, entry.body_start)
     return _edited(module.text, [*edits, (start, f"\n{code.declarations()}{prologue}"), *loads])
 
