@@ -34,11 +34,11 @@ __device__ void store(void* y, unsigned long long i, float2 v, void* h, void*) {
   ((float2*)y)[i] = make_float2(v.x * w.x - v.y * w.y, v.x * w.y + v.y * w.x);
 }"""
 _FRAME = """
-__device__ float load(void* signal, unsigned long long i, void* window, void*) {
+__device__ float frame_by_window(void* signal, unsigned long long i, void* window, void*) {
   return ((float*)signal)[i / 1024 * 256 + i % 1024] * ((float*)window)[i % 1024];
 }"""
 _POWER = """
-__device__ void store(void* y, unsigned long long i, float2 v, void*, void*) {
+__device__ void square_magnitude(void* y, unsigned long long i, float2 v, void*, void*) {
   ((float*)y)[i] = v.x * v.x + v.y * v.y;
 }"""
 
@@ -117,8 +117,10 @@ def _spectrogram() -> Iterator[Row]:
     frames.ravel()[: signal.size] = cupy.from_dlpack(signal)
     y = cupy.empty((FRAMES, LENGTH // 2 + 1), cupy.complex64)
     plain = cupy.cuda.cufft.Plan1d(LENGTH, cupy.cuda.cufft.CUFFT_R2C, FRAMES)
-    load = {"cb_load": _FRAME, "cb_load_name": "load", "cb_load_data": window.data}
-    fused = _cupy_plan(frames, cupy.fft.rfft, cb_store=_POWER, cb_store_name="store", **load)
+    load = {"cb_load": _FRAME, "cb_load_name": "frame_by_window", "cb_load_data": window.data}
+    fused = _cupy_plan(
+        frames, cupy.fft.rfft, cb_store=_POWER, cb_store_name="square_magnitude", **load
+    )
 
     def in_cupy(plan: Any) -> _Pending:
         plan.fft(frames, y, cupy.cuda.cufft.CUFFT_FORWARD)

@@ -138,6 +138,26 @@ def test_callbacks_written_for_cufft_see_one_example_under_vmap():
     assert_close(jax.vmap(f, (0, None, 0))(x, info, h), expected.reshape(4, 16))
 
 
+def test_callbacks_may_have_the_names_that_cufft_looks_for():
+    module = jk.Module(r"""
+    #include <cufftXt.h>
+    typedef unsigned long long Offset;
+    __device__ cufftReal cufftJITCallbackLoadReal(void* x, Offset i, void*, void*) {
+      return -((cufftReal*)x)[i];
+    }
+    __device__ void cufftJITCallbackStoreComplex(void* y, Offset i, cufftComplex v, void*, void*) {
+      ((cufftComplex*)y)[i] = cuConjf(v);
+    }""")
+
+    def f(x):
+        store = Store(module.cufftJITCallbackStoreComplex)
+        return jk.fft.rfft(Load(module.cufftJITCallbackLoadReal, x), store=store)
+
+    x = signal(2, 8, dtype=np.float32)
+    assert "jaxkern_fft" in cuda_hlo(f, x)
+    assert_close(f(x), -np.fft.rfft(wide(x)).conj())
+
+
 def test_two_modules_keep_their_own_helpers_of_equal_name():
     both = jk.Module(r"""
     #include <cuComplex.h>

@@ -110,15 +110,17 @@ void FftPlan::Make() {
   if (recipe_.block_bytes) fill_ = FillFunction();
   CheckCufft(cufft.Create(&handle_), "starting");
   CheckCufft(cufft.SetAutoAllocation(handle_, 0), "starting");
-  auto attach = [&](const char* name, const std::string& ir, int first_type, bool reals) {
+  // Given a name, cuFFT calls the callback through a wrapper, and then cannot inline one that
+  // takes or returns a complex value. Without one, it looks for names of its own.
+  auto attach = [&](const std::string& ir, int first_type, bool reals) {
     if (ir.empty()) return;
     Check(cufft.XtSetJITCallback, "this cuFFT has no JIT callbacks. Install jax[cuda13].");
     int type = first_type + 2 * reals + IsDouble(recipe_.type);  // a cufftXtCallbackType
-    CheckCufft(cufft.XtSetJITCallback(handle_, name, ir.data(), ir.size(), type, &block_),
+    CheckCufft(cufft.XtSetJITCallback(handle_, nullptr, ir.data(), ir.size(), type, &block_),
                "taking a callback");
   };
-  attach("jaxkern_load", recipe_.load, 0, ReadsReals(recipe_.type));
-  attach("jaxkern_store", recipe_.store, 4, WritesReals(recipe_.type));
+  attach(recipe_.load, 0, ReadsReals(recipe_.type));
+  attach(recipe_.store, 4, WritesReals(recipe_.type));
   std::vector<long long> lengths = recipe_.lengths;
   CheckCufft(cufft.MakePlanMany64(handle_, lengths.size(), lengths.data(), nullptr, 1, 0, nullptr,
                                   1, 0, recipe_.type, recipe_.batch, &work_bytes_),

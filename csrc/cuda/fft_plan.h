@@ -23,7 +23,7 @@ struct FftRecipe {
   std::vector<long long> lengths;
   int64_t batch;
   int64_t block_bytes;
-  std::string load, store;  // LTO IR that defines jaxkern_load or jaxkern_store, or empty
+  std::string load, store;  // LTO IR that defines cuFFT's entry point, or empty
 
   int64_t input_bytes, output_bytes;
 };

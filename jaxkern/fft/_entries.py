@@ -6,6 +6,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import numpy as np
+
 from jaxkern._compile.unit import SourceFunction, from_text
 from jaxkern._launch.layout import Layout
 from jaxkern._source.declarations import Role
@@ -15,6 +17,12 @@ from jaxkern.fft._callback import Callback
 from jaxkern.fft._source import INLINE, spell
 from jaxkern.fft._spec import Spec
 
+_KINDS = {
+    "float32": "Real",
+    "float64": "DoubleReal",
+    "complex64": "Complex",
+    "complex128": "DoubleComplex",
+}
 _WORDS = {1: "unsigned char", 2: "unsigned short", 4: "unsigned", 8: "jk_u64", 16: "ulonglong2"}
 
 
@@ -59,7 +67,7 @@ def load_entry(end: End, spec: Spec, places: Layout, block: Block) -> Entry:
     lines, arguments = _arguments(end, spec.input.size, places, block)
     body = [*lines, f"return jk_load(jk_i{arguments});"]
     element = _source.load_element(spec, end.callback)
-    return _entry(end, "load", spell(spec.input.dtype), "", element, body)
+    return _entry(end, "Load", spec.input.dtype, element, body)
 
 
 def store_entry(end: End, spec: Spec, places: Layout, block: Block) -> Entry:
@@ -69,17 +77,19 @@ def store_entry(end: End, spec: Spec, places: Layout, block: Block) -> Entry:
         lines += [f"jk_v{lane} *= {factor};" for lane in ([""] if spec.to_real else [".x", ".y"])]
     body = [*lines, f"jk_store(jk_i, jk_v{arguments});"]
     element = _source.store_element(spec, end.callback)
-    return _entry(end, "store", "void", spell(spec.output.dtype), element, body)
+    return _entry(end, "Store", spec.output.dtype, element, body)
 
 
-def _entry(end: End, name: str, result: str, value: str, element: str, body: list[str]) -> Entry:
-    parameters = f"void* jk_data, jk_u64 jk_offset, {value and value + ' jk_v, '}void* jk_block"
+def _entry(end: End, role: str, dtype: np.dtype, element: str, body: list[str]) -> Entry:
+    name = f"cufftJITCallback{role}{_KINDS[dtype.name]}"
+    result, value = (spell(dtype), "") if role == "Load" else ("void", f"{spell(dtype)} jk_v, ")
+    parameters = f"void* jk_data, jk_u64 jk_offset, {value}void* jk_block"
     passed = f"jk_data, jk_offset, {value and 'jk_v, '}jk_block"
     lines = "".join(f"  {line}\n" for line in body)
     return Entry(
         end.callback.function,
         f"{_source.support()}{element}\n{INLINE} {result} jk_entry({parameters}) {{\n{lines}}}\n",
-        f"__device__ {result} jaxkern_{name}({parameters}, void*) {{ return jk_entry({passed}); }}",
+        f"__device__ {result} {name}({parameters}, void*) {{ return jk_entry({passed}); }}",
     )
 
 
@@ -134,10 +144,15 @@ def _image(entry: Entry | None, arch: str, is_private: bool) -> bytes:
     if entry is None:
         return b""
     unit = entry.function.unit if entry.function else from_text("")
-    opening, closing = ("", "")
+    # The user's own callbacks may have the names of cuFFT's entry points.
+    names = [
+        f"cufftJITCallback{role}{kind}" for role in ("Load", "Store") for kind in _KINDS.values()
+    ]
+    before = "".join(f"#define {name} jk_users_{name}\n" for name in names)
+    after = entry.definitions + "".join(f"#undef {name}\n" for name in names)
     if entry.function and is_private:
-        opening, closing = _open_namespace(entry.function, arch), "}\n"
-    return unit.surround(opening, entry.definitions + closing + entry.exported).lto_ir(arch)
+        before, after = before + _open_namespace(entry.function, arch), after + "}\n"
+    return unit.surround(before, after + entry.exported).lto_ir(arch)
 
 
 def _open_namespace(function: SourceFunction, arch: str) -> str:
