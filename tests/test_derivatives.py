@@ -120,12 +120,14 @@ def in_every_mode(plain):
     return in_modes(plain, ALL)
 
 
-@pytest.mark.parametrize("kind", OPS)
-def test_every_composition_agrees_with_plain_jax(kind):
-    op, plain, modes = OPS[kind]
-
+def assert_agrees(op, plain, modes):
     expected = in_every_mode(plain)
     assert_trees_close(in_modes(op, modes), {name: expected[name] for name in modes}, 1e-4)
+
+
+@pytest.mark.parametrize("kind", OPS)
+def test_every_composition_agrees_with_plain_jax(kind):
+    assert_agrees(*OPS[kind])
 
 
 @pytest.mark.parametrize("kind", ["vjp and jvp", "transposes", "vjp and reference"])
@@ -141,6 +143,15 @@ def test_a_vjp_rule_made_of_linear_ops_gives_second_derivatives():
     square.defvjp(lambda x: (square(x), x), lambda x, g: (2 * product(g, x),))
     found = jax.jit(jax.jacrev(jax.grad(lambda x: jnp.sum(jnp.sin(square(x))))))(w)
     assert_trees_close(found, jax.jit(jax.hessian(lambda x: jnp.sum(jnp.sin(x * x))))(w))
+
+
+@pytest.mark.parametrize("rules", ["vjp and jvp", "jvp and transposes"])
+def test_rules_that_call_their_own_op_give_higher_derivatives(rules):
+    op = make_product() if "transposes" in rules else jk.op(times)
+    op.defjvp(lambda p, t: (op(*p), op(t[0], p[1]) + op(p[0], t[1])))
+    if "vjp" in rules:
+        op.defvjp(lambda *xs: (op(*xs), xs), lambda r, g: (op(g, r[1]), (g * r[0]).sum(0)))
+    assert_agrees(op, jnp.multiply, {name: HIGHER[name] for name in ("hessian", "grad of grad")})
 
 
 def test_a_gradient_holds_no_jvp_kernel_and_a_jvp_no_backward_kernel():

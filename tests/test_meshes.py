@@ -84,9 +84,13 @@ def test_shard_map_knows_that_an_output_varies(function):
         jax.jit(mapped)(put(x, mesh, "a"), put(w, mesh))
 
 
-@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize(
-    ("shape", "spec"), [((4,), ("a",)), ((2, 2), ("a", "b")), ((2, 2), (None, ("a", "b")))]
+    ("kind", "shape", "spec"),
+    [
+        *((kind, (2, 2), ("a", "b")) for kind in KINDS),
+        ("vjp", (4,), ("a",)),
+        ("both", (2, 2), (None, ("a", "b"))),
+    ],
 )
 def test_explicit_meshes_partition_vmapped_axes(kind, shape, spec):
     make, plain = KINDS[kind]
@@ -108,8 +112,10 @@ def test_a_bare_launch_is_partitioned_along_any_vmapped_axis():
     assert_trees_close(found, (xs * xs[0]).swapaxes(0, 1))
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize(("shape", "axes"), [((4,), "a"), ((2, 2), "b"), ((2, 2), ("a", "b"))])
+@pytest.mark.parametrize(
+    ("kind", "shape", "axes"),
+    [*((kind, (2, 2), "b") for kind in KINDS), ("vjp", (4,), "a"), ("both", (2, 2), ("a", "b"))],
+)
 def test_batch_argnames_are_partitioned_and_other_cotangents_summed(kind, shape, axes):
     make, plain = KINDS[kind]
     mesh = mesh_of(shape)

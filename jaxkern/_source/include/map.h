@@ -2,7 +2,8 @@
 // It follows the user's source, so its names start with an underscore to stay clear of macros.
 namespace __jk_map {
 
-template <class _T, int _width> struct alignas(sizeof(_T) * _width) _Run {
+template <class _T, int _width>
+struct alignas(sizeof(_T) * _width) _Run {
   _T _lanes[_width];
 };
 
@@ -10,10 +11,13 @@ template <class _T, int _width> struct alignas(sizeof(_T) * _width) _Run {
 // remain if that is 0, and each is `_period` apart in the output and `_stride` in the input.
 template <unsigned long long _period, unsigned long long _size, unsigned long long _stride>
 struct _Axes {
-  template <int _width> static constexpr bool _dense = _period == 1 && _size % _width == 0;
-  template <int _width> static constexpr bool _constant = _period % _width == 0;
+  template <int _width>
+  static constexpr bool _dense = _period == 1 && _size % _width == 0;
+  template <int _width>
+  static constexpr bool _constant = _period % _width == 0;
 
-  template <class _Index> __device__ static _Index _offset(_Index _i) {
+  template <class _Index>
+  __device__ static _Index _offset(_Index _i) {
     _i /= _Index(_period);
     if constexpr (_size != 0) _i %= _Index(_size);
     return _i * _Index(_stride);
