@@ -61,6 +61,11 @@ def test_an_overloaded_kernel_is_refused_with_its_overloads():
         declared(cu.k)
 
 
+def test_a_kernel_may_share_its_name_with_one_of_cudas_functions():
+    cu = jk.Module("struct P { int n; }; __global__ void norm(P p, int* out) { *out = p.n; }")
+    assert cu.norm(1, 1)({"n": 5}, jk.out((1,))).tolist() == [5]
+
+
 def test_an_image_holds_only_its_own_kernel():
     assert NAMED.plain.ptx.count(".entry") == 1
     assert "__jk" not in NAMED.plain.ptx
@@ -102,6 +107,10 @@ def test_a_kernel_may_exist_for_some_targets_only():
         ("__global__ void k(int b, int a);\n__global__ void k(int a, int b) {}", "int a, int b"),
         ("#define ARGS int a, int b\n__global__ void k(ARGS, int c) {}", "int a, int b, int c"),
         ("#define IN(n) const int* n##_in\n__global__ void k(IN(x)) {}", "const int* x_in"),
+        (
+            "#define REAL float\n__global__ void k(const REAL* x, REAL a) {}",
+            "const float* x, float a",
+        ),
         ("#define a b\n__global__ void k(int a) {}", "int b"),
         (  # Only the compiler knows the macros of CUDA's headers.
             "#include <cuda_fp16.h>\n__global__ void k(\n#ifdef __CUDA_FP16_H__\n int right\n"
@@ -206,6 +215,7 @@ def test_explicit_deduced_and_default_arguments_combine():
     assert TEMPLATES.sizes[3](1, 1)(y=jk.out((3,)), x=x).tolist() == [3, 2, 9]
     assert TEMPLATES.sizes[-1, "short"][jnp.float32](1, 1)(x, jk.out((3,))).tolist() == [-1, 2, 4]
     assert TEMPLATES["sizes<1, short>"](1, 1)(x, jk.out((3,))).tolist() == [1, 2, 8]
+    assert TEMPLATES.sizes["2 > 1"](1, 1)(x, jk.out((3,))).tolist() == [1, 2, 8]
     assert TEMPLATES.gap(1, 1)(x, jk.out((2,))).tolist() == [4, 2]
     assert declared(TEMPLATES.gap) == "const char* x, int* y"
 
@@ -294,6 +304,12 @@ def test_defines_reach_the_compiler_as_text(tmp_path, monkeypatch):
     expressions = ["2-N", "ON + BARE", "X", "sizeof(TYPE)", "sizeof(TEXT)", "SUM(1, 2)", "BIG"]
     assert compute(expressions, defines=defines) == [5, 2, 0.25, 2, 20, 3, np.inf]
     assert not list(tmp_path.iterdir())
+
+
+def test_a_define_that_the_source_would_override_is_refused():
+    assert compute(["TILE"], "#ifndef TILE\n#define TILE 1\n#endif", defines={"TILE": 2}) == [2]
+    with pytest.raises(jk.CompileError, match=r"TILE is given in defines.*#ifndef TILE"):
+        compute(["TILE"], "#define TILE 1", defines={"TILE": 2})
 
 
 def test_short_macro_names_do_not_break_the_headers_that_dtypes_bring():

@@ -87,6 +87,18 @@ def test_a_kernel_may_live_in_a_header():
     assert values(jk.Module('#include "k.cuh"', headers=headers).k[5]) == [5]
 
 
+def test_a_header_may_share_its_name_with_one_of_cudas(tmp_path):
+    source = '#include "mma.h"\n#include <mma.h>\n__global__ void k(int* x) { *x = OWN; }'
+    files = {"k.cu": source + "\nusing namespace nvcuda::wmma;", "mma.h": "#define OWN 1"}
+    assert values(jk.Module.from_file(write(tmp_path, files)).k) == [1]
+
+
+def test_the_hosts_own_headers_are_not_taken_from_include_dirs(tmp_path):
+    write(tmp_path, dict.fromkeys(["features.h", "math.h", "torch/all.h", "Python.h"], "#error"))
+    before = "#include <math.h>\n#include <torch/all.h>\n#include <Python.h>"
+    assert compute(["1"], before, include_dirs=[tmp_path]) == [1]
+
+
 def test_the_working_directory_is_not_searched(tmp_path, monkeypatch):
     monkeypatch.chdir(write(tmp_path, {"here.h": "#define HERE 1"}).parent)
     with pytest.raises(jk.CompileError, match=r"The header here\.h is not in"):
@@ -131,7 +143,7 @@ def test_a_source_past_a_limit_is_refused(before, headers, message):
 def test_a_source_past_the_size_limit_is_refused_unread(tmp_path):
     with (tmp_path / "huge.cu").open("wb") as stream:
         stream.truncate(1 << 40)
-    with pytest.raises(jk.CompileError, match=r"huge\.cu.*over the limit of 64 MiB"):
+    with pytest.raises(jk.CompileError, match=r"huge\.cu.*over the limit of 32 MiB"):
         dir(jk.Module.from_file(tmp_path / "huge.cu"))
-    with pytest.raises(jk.CompileError, match="over the limit of 64 MiB"):
-        dir(jk.Module(" " * (65 << 20)))
+    with pytest.raises(jk.CompileError, match="over the limit of 32 MiB"):
+        dir(jk.Module(" " * (33 << 20)))

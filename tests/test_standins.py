@@ -69,6 +69,13 @@ def test_a_source_may_define_the_librarys_names_itself():
     check(cases | {"std::is_same<int, int>::value": 7}, before, "float")
 
 
+def test_a_kernel_may_have_its_own_constants_and_ask_for_nvcc():
+    before = """#if defined(__NVCC__) && CUDART_VERSION >= 12000
+        __device__ float f() { const float M_E = 3; return M_E + ::std::min(1, 2) + sizeof(half); }
+        #endif"""
+    assert compute(["f()"], before) == [6]
+
+
 def test_headers_override_the_stand_ins():
     headers = {"math.h": "#define M_PI 3", "torch/extension.h": "constexpr int mine = 4;"}
     assert compute(["M_PI", "mine"], "#include <math.h>\n" + TORCH, headers=headers) == [3, 4]

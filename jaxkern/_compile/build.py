@@ -6,19 +6,17 @@ import dataclasses
 import re
 from collections.abc import Iterator, Mapping
 
-from jaxkern._compile import cache, nvrtc, probe, storage, tile, toolchain
+from jaxkern._compile import cache, nvrtc, probe, storage, tile
 from jaxkern._compile.base import INTERPRETER_ARCH, Compiled
 from jaxkern._compile.program import Program, errors_in, is_in_request
-from jaxkern._compile.source import Source
+from jaxkern._compile.source import Source, depends_on_target
 from jaxkern._errors import CompileError
 from jaxkern._source.tokens import split
 from jaxkern._types import CType, Kind, Parameter, Variable
 
 _NEWER_TARGETS = ("90a", "100a")
-# What a newer target has is named like this, or tested for through __CUDA_ARCH__.
-_NEWER_FEATURES = (
-    r"(?i)cluster|__CUDA_ARCH|sm_?\d\d|compute_\d\d|ptx|barrier|atomic|cooperative|_sync"
-)
+# Complaints about what only a newer target has mention one of these.
+_NEWER_FEATURES = r"(?i)cluster|sm_?\d\d|compute_\d\d|ptx|barrier|atomic|cuda::|\b__[a-z]\w+\" is\b"
 
 
 def kernel(
@@ -37,15 +35,12 @@ def kernel(
 
 def _build(program: Program, name: str, expression: str, variables: Mapping[str, str]) -> Compiled:
     is_virtual = program.arch.startswith("compute")
-    questions = [expression, probe.function_types(expression)]
-    questions += [
-        q
-        for variable in variables.values()
-        for q in (f"&{variable}", probe.variable_type(variable))
-    ]
-    has_lines = is_virtual and "--device-debug" not in program.source.flags.nvrtc
     outputs = ["PTX"] if is_virtual else ["PTX", "CUBIN"]
-    result = program.run(questions, outputs, ["--generate-line-info"] * has_lines)
+    extra = [q for name in variables.values() for q in (f"&{name}", probe.variable_type(name))]
+    for target in (expression, probe.pick(expression)):
+        result = program.run([target, probe.function_types(target), *extra], outputs)
+        if result.ok or "which instance of overloaded" not in result.log:
+            break
     if not result.ok:
         raise program.failure(
             result, f"compile {expression}", [*_advise(program, result, expression)]
@@ -56,7 +51,7 @@ def _build(program: Program, name: str, expression: str, variables: Mapping[str,
         name=expression,
         symbol=symbol,
         arch=program.arch,
-        signature=_signature(program, name, expression, probe.read_types(types)[1:]),
+        signature=_signature(program, name, target, probe.read_types(types)[1:]),
         ptx=ptx,
         cubin=result.outputs.get("CUBIN"),
         log=program.log(result),
@@ -102,25 +97,17 @@ def _text(result: nvrtc.Result) -> str:
 def _relocated(program: Program, ptx: str) -> tuple[str, tuple[tuple[str, str], ...]]:
     """The PTX without this machine's folders in its file names, and the user's files it names."""
     texts = {file.name: file.text for file in program.scan.files}
-    longest_first = sorted(texts, key=len, reverse=True)
     used = []
 
     def rename(match: re.Match[str]) -> str:
-        path = "/" + match[2]
-        name = next((name for name in longest_first if path.endswith("/" + name)), None)
-        if name is None or _is_in_toolkit(match[2]):
-            name = "<cuda>/" + re.sub(
-                r"^.*?/(include/cccl|include|jaxkern)/(?!.*/include/)|^.*/", "", path
-            )
-        else:
+        name = match[2].rpartition("./")[2]
+        if name in texts and "./" in match[2]:
             used.append((name, texts[name]))
+        else:
+            name = "<cuda>/" + match[2].rpartition("/")[2]
         return f'{match[1]}"{name}"'
 
     return re.sub(r'^(\s*\.file\s+\d+\s+)"(.*)".*', rename, ptx, flags=re.MULTILINE), tuple(used)
-
-
-def _is_in_toolkit(path: str) -> bool:
-    return path.startswith(tuple(folder + "/" for folder in toolchain.headers().folders))
 
 
 def _signature(
@@ -151,10 +138,12 @@ def _signature(
 
 def _advise(program: Program, result: nvrtc.Result, expression: str) -> Iterator[str]:
     errors = errors_in(result.log)
-    if errors and all(map(is_in_request, errors)) and expression.endswith(">"):
+    if len(program.scan.overloads(expression.partition("<")[0])) > 1:
+        yield "The kernel is overloaded. Give each overload its own name."
+    elif errors and all(map(is_in_request, errors)) and expression.endswith(">"):
         yield "Check the template arguments against the kernel's declaration."
-    texts = (result.log, *(file.text for file in program.scan.files))
-    if program.arch != INTERPRETER_ARCH or not any(re.search(_NEWER_FEATURES, t) for t in texts):
+    is_suspect = re.search(_NEWER_FEATURES, result.log) or depends_on_target(program.scan)
+    if program.arch != INTERPRETER_ARCH or not is_suspect:
         return
     for target in _NEWER_TARGETS:
         if Program(program.source, f"compute_{target}", program.wanted).run([expression], []).ok:

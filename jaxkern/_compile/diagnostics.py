@@ -11,14 +11,14 @@ from typing import NamedTuple
 from jaxkern._source.files import File
 
 _HEADLINE = (
-    r"(?P<file>\S.*?)\((?P<line>\d+)\): "
+    r"(?:\./)?(?P<file>\S.*?)\((?P<line>\d+)\): "
     r"(?P<severity>(?:catastrophic |internal )?error|warning|remark|note)(?P<message>[ :].*)"
 )
 _NOISE = (
     r"Remark: The warnings can be|.*errors? detected in the compilation|Compilation terminated"
     r"|\S.*precompiled header"
 )
-_PLACE = r"\bat line (\d+) of (\S[^\n)]*)"
+_PLACE = r"\bat line (\d+) of (?:\./)?(\S[^\n)]*)"
 _MAX_ERRORS = 10
 _MAX_WIDTH = 300
 _CONTEXT = 100
@@ -92,6 +92,7 @@ class Teller:
             own = file.text[slice(*file.line_span(line))].rstrip()
             if own and own.split() != details[caret - 1].split():
                 details[caret - 1 : caret + 1] = ["  " + own[:_MAX_WIDTH]]
+        message = re.sub(_PLACE, self._at, message)
         where = "" if name == "__nv_name_map" else self.place(name, line) + ": "
         return "\n".join((f"{where}{severity}{message}", *(details if where else ())))
 
@@ -125,9 +126,9 @@ def _find_in_python(lines: list[str], line: int, origin: Origin) -> int | None:
     # A line that was formatted is not there as it is, so its neighbours must place it.
     neighbours = [n for n in (line - 1, line + 1) if len(wanted.get(n, "")) > 8]
     candidates = holders[line] or [h - n + line for n in neighbours for h in holders[n]]
-    return max(
-        candidates, key=lambda c: (votes[c], -abs(c - call) - 10 * (c > call + line)), default=None
-    )
+    enough = min(12, sum(map(len, wanted.values())))
+    candidates = [candidate for candidate in candidates if votes[candidate] >= enough]
+    return max(candidates, key=lambda c: (votes[c], c <= call + line, -abs(c - call)), default=None)
 
 
 def _plain(text: str) -> str:

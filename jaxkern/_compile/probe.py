@@ -13,6 +13,11 @@ from jaxkern._types import CType, Kind
 INCLUDE = '#include "jaxkern/probe.h"\n'
 
 
+def pick(function: str) -> str:
+    """The one overload of a function that returns nothing."""
+    return f"static_cast<decltype(__jk::__pick({function}))>(&{function})"
+
+
 def function_types(function: str) -> str:
     """Asks for the result type of a function, then the types of its parameters."""
     return _describe(f"__jk::__function<decltype({function})>")

@@ -36,9 +36,12 @@ _AIDS = (
     _UNMARKED_CODE,
     _Aid(
         r'overloaded function "[\w:]+" matches.*\n.*"\w+\((long )?(float|double)',
-        header="std_math.h",
+        header="jaxkern/std_math.h",
     ),
-    _Aid(r'overloaded function "atomicAdd"', header="torch_atomic_add.h", needs_pytorch=True),
+    _Aid(
+        r'overloaded function "atomicAdd"', header="jaxkern/torch_atomic_add.h", needs_pytorch=True
+    ),
+    _Aid('identifier "half2?" is undefined', header="cuda_fp16.h"),
     _Aid(  # PyTorch builds extensions with these, and some rely on it.
         r"(more than one|already been defined).*(\n .*){0,4}(__half|__nv_bfloat16)",
         macros=("HALF_OPERATORS", "HALF_CONVERSIONS", "BFLOAT16_CONVERSIONS", "HALF2_OPERATORS"),
@@ -78,6 +81,11 @@ class Program:
             result = self._attempt(expressions, outputs, options)
             if result.ok or not self._learn(result.log):
                 break
+        if match := re.search(r'redefinition of macro "(\w+)".* of \./jaxkern/defines', result.log):
+            raise CompileError(
+                f"{match[1]} is given in defines or options, but the source defines it again, and "
+                f"its own value would hold. Put its #define between #ifndef {match[1]} and #endif."
+            )
         return result
 
     def _learn(self, log: str) -> bool:
@@ -100,7 +108,7 @@ class Program:
         main = prefix + _includes(heavy) + "#pragma nv_hdrstop\n" * bool(heavy) + rest
         headers = self.scan.texts(edits)
         headers.update(standins.closure([main, *headers.values()]))
-        options = [*self._options(is_real="CUBIN" in outputs), *options]
+        options = [*self._options(outputs), *options]
         if tile.is_used(self.scan):
             tile_options, tile_headers = tile.support()
             options, headers = [*options, *tile_options], tile_headers | headers
@@ -119,21 +127,22 @@ class Program:
         prefix = "".join(f"#define __CUDA_NO_{m}__\n" for aid in self._aids for m in aid.macros)
         is_configured = any(map(configures_headers, stream.defined.difference(self.source.macros)))
         heavy = [] if is_configured else precompiled.heavy_headers([*stream.foreign, *supplied])
-        helpers = [standins.FOLDER + aid.header for aid in self._aids if aid.header]
-        rest = (
-            _includes(helpers + supplied)
-            + lines
-            + _includes([file.name for file in files], own=True)
-        )
+        helpers = [aid.header for aid in self._aids if aid.header]
+        rest = _includes(helpers + supplied) + lines + _includes([file.alias for file in files])
         return prefix + settings.text, heavy, rest + probe.INCLUDE + self.epilogue
 
-    def _options(self, is_real: bool) -> list[str]:
-        # Without the seed, the names of anonymous namespaces hold the process's id.
+    def _options(self, outputs: Sequence[str]) -> list[str]:
+        """Compilations with equal options share precompiled headers, so few depend on `outputs`."""
+        is_virtual = bool(outputs) and "CUBIN" not in outputs
+        has_lines = self.arch.startswith("compute") and "LTOIR" not in outputs
+        # Without the seed, the names of anonymous namespaces hold the process's id. NVRTC's own
+        # cache would start the CUDA driver.
         return [
             "--gpu-architecture="
-            + (self.arch if is_real else self.arch.replace("sm_", "compute_")),
+            + (self.arch.replace("sm_", "compute_") if is_virtual else self.arch),
             "--device-int128",
-            *["--frandom-seed=0"] * (toolchain.nvrtc().version >= (12, 9)),
+            *["--generate-line-info"] * has_lines,
+            *["--frandom-seed=0", "--no-cache"] * (toolchain.nvrtc().version >= (12, 9)),
             *(option for aid in self._aids for option in aid.options),
             *self.source.flags.nvrtc,
             *(f"-I{folder}" for folder in toolchain.headers().folders),
@@ -164,14 +173,10 @@ class Program:
         return "\n".join(lines)
 
     def _is_our_doing(self, diagnostic: Diagnostic) -> bool:
-        """Whether it calls something unused, which only what we dropped may have used."""
-        name = diagnostic.message.split('"')[1:2]
-        unused = "never referenced" in diagnostic.message and bool(self.pruner.dropped)
-        return unused and any(
-            d.name in name[0]
-            for d in self.scan.outline.declarations
-            if d.name and name and name[0].rpartition(":")[2].startswith(d.name)
-        )
+        """Whether it calls something unused that what we dropped may have used."""
+        match = re.search(r'(\w+)(<.*>)?(\(.*)?" was (declared|set) but never', diagnostic.message)
+        declarations = self.scan.outline.declarations if self.pruner.dropped else []
+        return bool(match and any(match[1] in found.names for found in declarations))
 
     def failure(self, result: nvrtc.Result, what: str, advice: Sequence[str] = ()) -> Exception:
         """The error to raise for a failed `result`."""
@@ -191,11 +196,8 @@ class Program:
         )
 
 
-def _includes(names: Sequence[str], own: bool = False) -> str:
-    return "".join(
-        f'#include "{n}"\n' if own or n.startswith(standins.FOLDER) else f"#include <{n}>\n"
-        for n in names
-    )
+def _includes(names: Sequence[str]) -> str:
+    return "".join(f"#include <{name}>\n" for name in names)
 
 
 def errors_in(log: str) -> list[Diagnostic]:
@@ -213,7 +215,7 @@ def _own_digest() -> str:
     """A hash of jaxkern's own part in a compilation, so that no upgrade reads stale entries."""
     digest = hashlib.sha256()
     package = os.path.dirname(os.path.dirname(__file__))
-    for folder in ("_compile", "_source", "_source/include"):
+    for folder in ("", "_compile", "_source", "_source/include"):
         for name in sorted(os.listdir(os.path.join(package, folder))):
             if name.endswith((".py", ".h")):
                 with open(os.path.join(package, folder, name), "rb") as stream:

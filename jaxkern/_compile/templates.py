@@ -9,7 +9,7 @@ from jaxkern._compile.base import ArrayHint, DType, Hint
 from jaxkern._errors import ArgumentError
 from jaxkern._source.heads import Head, Slot
 from jaxkern._source.scan import Scan
-from jaxkern._source.tokens import join, split, split_list
+from jaxkern._source.tokens import join, nesting, split, split_list
 
 _MAX_DEPTH = 16
 _PARTS = {"complex64": "float32", "complex128": "float64"}
@@ -80,7 +80,7 @@ def deduce(
 ) -> tuple[Argument, ...]:
     """The `explicit` arguments, then all up to the last one that the arrays give."""
     open_ = (head.template or ())[len(explicit) :]
-    unknown = {slot.name for slot in open_ if slot.is_type}
+    unknown = {slot.name for slot in open_}
     found: dict[str, list[_Finding]] = {}
     for index, slot in enumerate(head.slots):
         named = args[index] if index < len(args) else kwargs.get(slot.name)
@@ -131,7 +131,11 @@ def _default(scan: Scan, head: Head, slot: Slot, earlier: Sequence[Argument]) ->
 def spell(scan: Scan, argument: Argument) -> str:
     """A template argument as C++ text for this source."""
     if isinstance(argument, str):
-        return argument
+        tokens = split(argument)
+        closes_early = (
+            any(not depth and t == ">" for depth, t in nesting(tokens)) and "<" not in tokens
+        )
+        return f"({argument})" if closes_early else argument
     text = dtypes.spell(argument.name, pytorch=scan.uses_pytorch)
     is_cupy = "cupy/complex.cuh" in scan.stream.foreign
     return text.replace("cuda::std::complex", "thrust::complex") if is_cupy else text

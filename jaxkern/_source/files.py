@@ -18,6 +18,8 @@ from jaxkern._source.text import MAX_INCLUDE_DEPTH, check_size, decode, normaliz
 from jaxkern._source.tokens import Tokens, tokenize
 
 INLINE_NAME = "source.cu"
+# In angle brackets, these and the standard headers do not mean a file beside the source.
+_CUDA_NAMES = ("mma.h", "math_constants.h", "math_functions.h", "vector_types.h", "cuda_fp16.h")
 
 _REQUEST = re.compile(
     r"(?:\#[ \t]*+include|(?P<test>__has_include)[ \t]*+\()(?:[ \t]|\\\n|/\*[^*\n]{0,80}\*/)*+"
@@ -26,10 +28,11 @@ _REQUEST = re.compile(
 
 
 class File:
-    """One text. The compiler knows it by `name`, and the user by `label`."""
+    """One text. Its `name` is the same on every machine, and the user knows it by `label`."""
 
     def __init__(self, name: str, text: str, label: str, folder: str | None = None) -> None:
         self.name, self.text, self.label, self.folder = name, text, label, folder
+        self.alias = "./" + name  # For the compiler, where a bare name would hide CUDA's header.
 
     @functools.cached_property
     def tokens(self) -> Tokens:
@@ -100,7 +103,7 @@ class Tree:
         with self._lock:
             if key not in self._resolved:
                 self._resolved[key] = self._search(
-                    includer.folder if header[0] == '"' else None, header[1:-1]
+                    (includer.folder or "") if header[0] == '"' else None, header[1:-1]
                 )
             return self._resolved[key]
 
@@ -112,15 +115,19 @@ class Tree:
                 return self._files.get(key) or self._add(
                     key, key, self._headers[key], key, os.path.dirname(key)
                 )
-        if standins.is_pytorch(name):
+        substitute = standins.substitute(name)
+        if standins.is_pytorch(name) or name.startswith(("pybind11/", "Python.h")):
             return ""
-        paths = [*relative, name, *(os.path.join(folder, name) for folder in self.folders)]
-        if beside is None and standins.substitute(name) is not None and self.main.folder:
-            paths.remove(os.path.join(self.main.folder, name))  # <math.h> is not "math.h".
+        folders = self.folders
+        if substitute is not None:  # The C library's own headers are for the host.
+            folders = [f for f in folders if not os.path.exists(f + "/features.h")]
+        if beside is None and (substitute is not None or name in _CUDA_NAMES):
+            folders = [f for f in folders if f != self.main.folder]
+        paths = [*relative, name, *(os.path.join(folder, name) for folder in folders)]
         for path in paths:
             if os.path.isabs(path) and os.path.isfile(path):
                 return self._files.get(os.path.realpath(path)) or self._add_path(path, read(path))
-        return standins.substitute(name)
+        return substitute
 
     def _add_path(self, path: str, text: str) -> File:
         label = os.path.normpath(path)

@@ -45,16 +45,22 @@ def head(texts: list[str], declaration: Declaration) -> Head:
         closing = [">"] * (texts[span.stop : span.stop + 1] == [">>"])
         template = _slots(texts[span.start : span.stop] + closing)
     if declaration.role is Role.FUNCTION:
-        tokens = texts[declaration.parameters.start : declaration.parameters.stop]
-        return Head(template, () if tokens == ["void"] else _slots(tokens))
+        return Head(
+            template, _slots(texts[declaration.parameters.start : declaration.parameters.stop])
+        )
     members = [m for m in declaration.members if m.role is Role.OTHER and "static" not in m.words]
     fields = [slot for m in members for slot in _members(texts[m.first : m.stop - 1])]
     bases = _slots(texts[declaration.bases.start : declaration.bases.stop])
     return Head(template, tuple(fields), tuple(base.type for base in bases))
 
 
-def _slots(tokens: Sequence[str]) -> tuple[Slot, ...]:
-    return tuple(map(_slot, split_list(tokens)))
+def parameter_names(tokens: list[str]) -> list[str]:
+    """The names in a parameter list. A pack has none, nor has what may be a macro of CUDA's."""
+    return ["" if s.is_pack or s.name.startswith("__") else s.name for s in _slots(tokens)]
+
+
+def _slots(tokens: list[str]) -> tuple[Slot, ...]:
+    return () if tokens == ["void"] else tuple(map(_slot, split_list(tokens)))
 
 
 def _members(tokens: Sequence[str]) -> list[Slot]:

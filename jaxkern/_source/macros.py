@@ -33,8 +33,8 @@ class _End(str):
 class Macros:
     """The macros in force, and a bound on the work of expanding them."""
 
-    def __init__(self) -> None:
-        self.table: dict[str, Macro] = {}
+    def __init__(self, table: dict[str, Macro] | None = None) -> None:
+        self.table = table or {}
         self._active: set[str] = set()
         self._steps = _MAX_STEPS
 

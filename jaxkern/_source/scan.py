@@ -12,10 +12,13 @@ from jaxkern._source import standard, standins
 from jaxkern._source.blanking import Edit, apply
 from jaxkern._source.declarations import ATTRIBUTES, KERNEL_QUALIFIERS, Declaration, Outline, Role
 from jaxkern._source.files import File, Tree
-from jaxkern._source.heads import Head, head
+from jaxkern._source.heads import Head, head, parameter_names
+from jaxkern._source.macros import Macros
 from jaxkern._source.preprocess import preprocess
 from jaxkern._source.pruning import Pruner
-from jaxkern._source.tokens import is_name, join, split, tokenize
+from jaxkern._source.tokens import is_name, join, split, tokenize, words
+
+_NAMESPACES = words("std cuda cuda::std thrust cub at c10")
 
 
 class Scan:
@@ -99,24 +102,16 @@ class Scan:
         found = [d for d in self.functions.get(name, ()) if d.body is not None]
         if len(found) != 1 or found[0].name in self.stream.skipped:
             return None
-        span, stream = found[0].parameters, self.stream
-        file, start = stream.locate(stream.starts[span.start - 1])
-        written = file.text[
-            start : start
-            + stream.ends[min(span.stop, len(stream.ends) - 1)]
-            - stream.starts[span.start - 1]
-        ]
-        if tokenize(written).texts != stream.texts[span.start - 1 : span.stop + 1]:
+        stream, span = self.stream, found[0].parameters
+        if span.stop >= len(stream.texts):
             return None
-        slots = head(stream.texts, found[0]).slots
-        doubtful = (
-            s.is_pack
-            or not s.name
-            or s.name[:2] == "__"
-            or (s.name in stream.skipped and self._is_macro(s.name))
-            for s in slots
-        )
-        return None if any(doubtful) else [slot.name for slot in slots]
+        file, start = stream.locate(stream.starts[span.start - 1])
+        written = tokenize(file.text[start : stream.ends[span.stop] - stream.bases[file]]).texts
+        if written[:1] != ["("] or any(token[0] == "#" for token in written):
+            return None
+        names = parameter_names(stream.texts[span.start : span.stop])
+        is_plain = all(names) and not any(map(self._is_macro, stream.skipped.intersection(names)))
+        return names if is_plain and names == parameter_names(written[1:-1]) else None
 
     def _is_macro(self, name: str) -> bool:
         pattern = rf"define\s+{re.escape(name)}\b"
@@ -124,12 +119,11 @@ class Scan:
 
     def pruner(self, wanted: str) -> Pruner:
         """What to drop when compiling for the names in the text `wanted`."""
-        return Pruner(
-            self.stream, self.outline, filter(is_name, self.stream.macros.expand(split(wanted)))
-        )
+        names = {*Macros(self.stream.macros.table).expand(split(wanted))}
+        return Pruner(self.stream, self.outline, filter(is_name, names))
 
     def texts(self, edits: Mapping[File, list[Edit]]) -> dict[str, str]:
-        """Each file by its name, after `edits`, with its includes pointing at those names."""
+        """Each file by its alias, after `edits`, with its includes pointing at those aliases."""
         edits = defaultdict(list, {file: list(items) for file, items in edits.items()})
         for (file, start), (directive, header) in self.stream.computed.items():
             if len(header) > 2:
@@ -137,12 +131,12 @@ class Scan:
                 breaks = "\n" * directive.count("\n")
                 edits[file].append((start, start + len(directive), f"#include {target}{breaks}"))
         return {
-            file.name: self._redirect(file, apply(file.text, edits[file])) for file in self.files
+            file.alias: self._redirect(file, apply(file.text, edits[file])) for file in self.files
         }
 
     def _target(self, file: File, header: str) -> str:
         found = self.tree.resolve(file, header)
-        name = found.name if isinstance(found, File) else found
+        name = found.alias if isinstance(found, File) else found
         # In quotes, CUDA's own headers would be looked for in the working directory too.
         return f"<{header[1:-1]}>" if name is None else f'"{name or standins.FOLDER + "empty.h"}"'
 
@@ -172,6 +166,9 @@ class Scan:
     def _declared(self) -> set[str]:
         """The qualified names that the source brings itself."""
         names = set(self.stream.defined)
+        # Code written for NVRTC has local constants such as M_PI.
+        assigned = (a for a, b in itertools.pairwise(self.stream.texts) if b == "=" and a.isupper())
+        names |= standard.plain_names(set(assigned))
         for found in self.outline.declarations:
             is_alias = "=" in self.stream.texts[found.first : found.stop]
             borrows = "using" in found.words and not is_alias
@@ -200,12 +197,12 @@ def _declares_kernel(texts: list[str], name: str) -> bool:
 
 
 def _names(tokens: Iterable[str]) -> set[str]:
-    """The names among `tokens`, on their own and with their qualifiers."""
+    """The names among `tokens`, on their own and in the namespaces that have stand-ins."""
     names: set[str] = set()
     path = older = old = ""
     for token in tokens:
         if token.isidentifier():
-            path = f"{path}::{token}" if old == "::" and 0 < len(path) < 64 else token
+            path = f"{path}::{token}" if old == "::" and path in _NAMESPACES else token
             names.update((token, path))
             if token == "std" and (older, old) == ("using", "namespace"):
                 names.add("using namespace std")

@@ -52,10 +52,12 @@ _MACROS: dict[str, object] = {
     "EXIT_SUCCESS": 0,
     "EXIT_FAILURE": 1,
     "FLT_RADIX": 2,
+    "__NVCC__": 1,
     "__asm__": "asm",
     "__asm": "asm",
     "__volatile__": "volatile",
     "CUDA_VERSION": "(__CUDACC_VER_MAJOR__ * 1000 + __CUDACC_VER_MINOR__ * 10)",
+    "CUDART_VERSION": "(__CUDACC_VER_MAJOR__ * 1000 + __CUDACC_VER_MINOR__ * 10)",
 }
 _FUNCTION_MACROS = {"offsetof": "(type, member) ((size_t)__INTADDR__(&((type*)0)->member))"}
 

@@ -70,8 +70,12 @@ template <class... _Ts> struct __types {
   }
 };
 
+// Picks the kernel among the functions of its name, such as CUDA's own `norm`.
+template <class... _Ts> __device__ auto __pick(void (*__kernel)(_Ts...)) -> void (*)(_Ts...);
+
 // The result type of a function, then its parameters.
 template <class _Fn> struct __function;
+template <class _Fn> struct __function<_Fn*> : __function<_Fn> {};
 template <class _Rp, class... _Ts> struct __function<_Rp(_Ts...)> : __types<_Rp, _Ts...> {};
 template <class _Rp, class... _Ts>
 struct __function<_Rp(_Ts...) noexcept> : __types<_Rp, _Ts...> {};

@@ -1,0 +1,100 @@
+"""The parts of the toolchain are of one CUDA version, and a missing one says what to install."""
+
+import os
+import sys
+
+import pytest
+from source_support import compute, write
+
+import jaxkern as jk
+from jaxkern._compile import ptxas, toolchain
+
+CACHED = [toolchain.nvrtc, toolchain.headers, toolchain.program, toolchain._matching_roots]
+
+
+@pytest.fixture
+def search(monkeypatch):
+    """Makes the given folders the only ones that are searched, with NVRTC alone in another."""
+
+    def restrict(*folders):
+        found = toolchain.nvrtc()
+        library = folders[0].parent / "nvrtc/lib"
+        library.mkdir(parents=True)
+        for path in (found.path, *found.builtins):
+            (library / os.path.basename(path)).symlink_to(path)
+        monkeypatch.setattr(toolchain, "roots", lambda: (*map(str, folders), str(library.parent)))
+        monkeypatch.setenv("PATH", "")
+        for function in CACHED:
+            function.cache_clear()
+
+    yield restrict
+    for function in CACHED:
+        function.cache_clear()
+
+
+def toolkit(folder, major, minor, *parts):
+    stamp = {"include/cuda_runtime_api.h": f"#define CUDART_VERSION {major * 1000 + minor * 10}"}
+    write(folder, stamp | dict.fromkeys(parts, ""))
+    if "bin/ptxas" in parts:
+        (folder / "bin/ptxas").chmod(0o755)
+    return folder
+
+
+def test_headers_and_ptxas_are_those_of_nvrtcs_version(search, tmp_path):
+    major, minor = toolchain.nvrtc().version
+    parts = ["include/cuda_fp16.h", "include/crt/mma.h", "bin/ptxas"]
+    cccl = "include/cccl/cuda/std/__cccl/version.h"
+    search(
+        toolkit(tmp_path / "older", major - 1, minor, *parts, cccl),
+        toolkit(tmp_path / "near", major, minor + 1, *parts),
+        toolkit(tmp_path / "same", major, minor, *parts),
+    )
+    assert toolchain.headers().folders == (f"{tmp_path}/same/include",)
+    assert toolchain.program("ptxas") == f"{tmp_path}/same/bin/ptxas"
+    assert "nvidia-cuda-cccl" in str(toolchain.report()["headers"])
+
+
+def test_missing_headers_are_needed_only_by_sources_that_include_them(search, tmp_path):
+    search(tmp_path / "empty")
+    assert compute(["1"]) == [1]
+    message = rf"cuda_fp16\.h was not found: looked in {tmp_path}/empty.*install.*cuda-runtime"
+    with pytest.raises(jk.ToolchainError, match=message):
+        compute(["sizeof(__half)"])
+
+
+def test_a_missing_ptxas_says_what_to_install(search, tmp_path):
+    search(tmp_path / "empty")
+    with pytest.raises(
+        jk.ToolchainError, match=r"ptxas .* not found: looked in .*nvidia-cuda-nvcc"
+    ):
+        ptxas.assemble("", "sm_90a")
+
+
+def test_a_missing_nvrtc_says_what_to_install_and_spoils_nothing(search, tmp_path, monkeypatch):
+    cu = jk.Module("__global__ void k() {}")
+    search(tmp_path / "empty")
+    with monkeypatch.context() as patch:
+        patch.setattr(toolchain, "roots", tuple)
+        patch.setattr(toolchain, "major_version", lambda: 99)
+        message = r"looked for libnvrtc\.so\.99 in .*pip install 'nvidia-cuda-nvrtc==99"
+        with pytest.raises(jk.ToolchainError, match=message):
+            cu.k.ptx  # noqa: B018
+    assert ".entry" in cu.k.ptx
+
+
+@pytest.mark.parametrize(("major", "folder"), [(12, "cuda_nvrtc"), (13, "cu13")])
+def test_the_bindings_choose_between_wheels_of_two_versions(major, folder, tmp_path, monkeypatch):
+    write(tmp_path, {"nvidia/cuda_nvrtc/lib/x": "", "nvidia/cu13/lib/x": ""})
+    monkeypatch.setattr(sys, "path", [str(tmp_path)])
+    monkeypatch.setattr(toolchain, "major_version", lambda: major)
+    wheels = [root for root in toolchain.roots.__wrapped__() if str(tmp_path) in root]
+    assert wheels == [f"{tmp_path}/nvidia/{folder}"]
+
+
+def test_ptxas_reports_faulty_and_too_new_ptx():
+    body = "\n.target sm_80\n.address_size 64\n.entry k() { %s; }"
+    assert ptxas.assemble(".version 8.0" + body % "ret", "sm_80").startswith(b"\x7fELF")
+    with pytest.raises(jk.CompileError, match=r"(?s)could not assemble.*nonsense"):
+        ptxas.assemble(".version 8.0" + body % "nonsense", "sm_80")
+    with pytest.raises(jk.ToolchainError, match=r"(?s)too old.*pip install --upgrade"):
+        ptxas.assemble(".version 99.0" + body % "ret", "sm_80")
