@@ -41,9 +41,12 @@ _STATEMENT = re.compile(
     re.VERBOSE | re.ASCII,
 )
 _DECIMAL = r"-?(?:0|[1-9]\d{0,17})"
+_NAME = r"(?!WARP_SZ)(?:[A-Za-z_$]|%\w)[\w$]*+"
 _SIMPLE_OPERAND = re.compile(
-    rf"\s*+(?:([%$]\w[\w$]*+)|({_DECIMAL})|0f([\dA-F]{{8}})|\[([%_]\w++)(?:\+({_DECIMAL}))?\])\s*+",
-    re.ASCII,
+    rf"""\s*+(?:
+        ({_NAME}(?:\.[xyz])?) | ({_DECIMAL}) | 0f([\dA-F]{{8}}) | \[({_NAME})(?:\+({_DECIMAL}))?\]
+    )\s*+""",
+    re.VERBOSE | re.ASCII,
 )
 
 
