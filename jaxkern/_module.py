@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import os
 import sys
 from collections.abc import Mapping, Sequence
@@ -151,6 +150,8 @@ def load(path_or_bytes: Path | bytes, *, declarations: str | None = None) -> Mod
 
 
 def _unknown(name: str, names: Sequence[str]) -> str:
+    import difflib
+
     text = f"The module has no function `{name}`."
     if close := difflib.get_close_matches(name, names, n=1):
         text += f" Did you mean `{close[0]}`?"

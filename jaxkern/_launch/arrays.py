@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -18,12 +19,25 @@ class Mismatch(Exception):
     """A value does not fit its type. The text continues a sentence that names the parameter."""
 
 
+class Spec(NamedTuple):
+    """The shape and dtype that a kernel sees."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+
+
+@functools.cache
+def dtype_name(dtype: np.dtype) -> str:
+    """`dtype.name`, which NumPy works out slowly on every call."""
+    return dtype.name
+
+
 def is_array(value: Any) -> bool:
     return isinstance(value, jax.Array | np.ndarray)
 
 
 def is_key(dtype: Any) -> bool:
-    return jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+    return not isinstance(dtype, np.dtype) and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
 
 
 def describe(value: Any) -> str:
@@ -32,7 +46,7 @@ def describe(value: Any) -> str:
         return f"the {value.dtype} {value}"
     if hasattr(value, "shape") and hasattr(value, "dtype"):
         text = f"{value.dtype}[{','.join(map(str, value.shape))}]"
-        foreign = not is_array(value) and not isinstance(value, jax.ShapeDtypeStruct)
+        foreign = not is_array(value) and not isinstance(value, jax.ShapeDtypeStruct | Spec)
         return f"a {type(value).__module__}.{type(value).__name__} of {text}" if foreign else text
     if value is None:
         return "None"
@@ -43,7 +57,7 @@ def describe(value: Any) -> str:
 
 def static_shape(shape: Sequence[Any]) -> tuple[Any, ...]:
     """The shape as a tuple. Raises if it has a symbolic dimension."""
-    if any(jax.export.is_symbolic_dim(size) for size in shape):
+    if any(type(size) is not int and jax.export.is_symbolic_dim(size) for size in shape):
         raise ArgumentError(
             f"A launch needs concrete sizes, but got the symbolic shape {tuple(shape)}.\n"
             "  Its grid and arguments are fixed when tracing: export once for each shape."
@@ -51,10 +65,12 @@ def static_shape(shape: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(shape)
 
 
-def storage(shape: Sequence[int], dtype: Any) -> jax.ShapeDtypeStruct:
-    """The shape and dtype that the kernel sees: those given, or a PRNG key's words."""
-    spec = jax.ShapeDtypeStruct(static_shape(shape), dtype)
-    return jax.eval_shape(jax.random.key_data, spec) if is_key(dtype) else spec
+def storage(shape: Sequence[int], dtype: Any) -> Spec:
+    """The shape and dtype given, or those of a PRNG key's words."""
+    if not is_key(dtype):
+        return Spec(static_shape(shape), np.dtype(dtype))
+    words = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(static_shape(shape), dtype))
+    return Spec(words.shape, words.dtype)
 
 
 def innermost(ctype: CType) -> CType:
@@ -64,23 +80,26 @@ def innermost(ctype: CType) -> CType:
     return ctype
 
 
-def check_elements(
-    name: str, pointee: CType, spec: jax.ShapeDtypeStruct, verb: str = "points to"
-) -> None:
+def check_elements(name: str, pointee: CType, spec: Spec, verb: str = "points to") -> None:
     """Raises `Mismatch` unless an array of `spec` can be read as `pointee`s."""
-    got = f"{verb} {pointee.name.removeprefix('const ')}, but got {describe(spec)}"
+
+    def got() -> str:
+        return f"{verb} {pointee.name.removeprefix('const ')}, but got {describe(spec)}"
+
     element, dtype = innermost(pointee), spec.dtype
     if element.kind is Kind.POINTER:
-        raise Mismatch(f"{got}.\nA JAX array cannot hold addresses: pass offsets into one array.")
+        raise Mismatch(f"{got()}.\nA JAX array cannot hold addresses: pass offsets into one array.")
     if element.kind is Kind.TENSOR_MAP:
-        raise Mismatch(f"{got}.\nTake the CUtensorMap by value, as a const __grid_constant__.")
+        raise Mismatch(f"{got()}.\nTake the CUtensorMap by value, as a const __grid_constant__.")
     if element.dtype is not None and not _matches(pointee, element, dtype):
         fix = f"Cast it with {name}.astype(jnp.{element.dtype}), or make the kernel a template."
         if _needs_x64(jnp.dtype(element.dtype)):
             fix += f" {element.dtype} needs jax_enable_x64."
-        raise Mismatch(f"{got}.\n{fix}")
+        raise Mismatch(f"{got()}.\n{fix}")
     if not _is_storable(dtype):
-        raise Mismatch(f"{got}.\nIts elements must be whole bytes, native-endian, of a JAX dtype.")
+        raise Mismatch(
+            f"{got()}.\nIts elements must be whole bytes, native-endian, of a JAX dtype."
+        )
     if _needs_x64(dtype):
         raise Mismatch(
             f"got {describe(spec)}, and 64-bit arrays need jax_enable_x64.\n"
@@ -88,7 +107,7 @@ def check_elements(
         )
     if element.dtype is not None and math.prod(spec.shape) * dtype.itemsize % pointee.size:
         raise Mismatch(
-            f"{got}, which does not fill whole vectors of {pointee.size} bytes.\n"
+            f"{got()}, which does not fill whole vectors of {pointee.size} bytes.\n"
             f"Pad it to a multiple of {pointee.size // dtype.itemsize} elements."
         )
 
@@ -102,6 +121,7 @@ def _matches(pointee: CType, element: CType, dtype: np.dtype) -> bool:
     return pairs and dtype.kind == "c" and np.finfo(dtype).dtype == jnp.dtype(element.dtype)
 
 
+@functools.cache
 def _is_storable(dtype: np.dtype) -> bool:
     if not dtype.isnative or dtype.name in ("float128", "complex256") or dtype.kind in "mM":
         return False

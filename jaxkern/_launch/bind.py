@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
 import math
 import textwrap
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -24,9 +22,8 @@ from jaxkern._types import CType, Kind, Parameter, Variable
 _ANYTHING = CType("void", Kind.VOID)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Place:
-    """Where a value goes: a parameter, or a field `offset` bytes into one."""
+class _Place(NamedTuple):
+    """Where a value goes: a parameter (-1 for a symbol), or a field `offset` bytes into one."""
 
     parameter: int
     name: str
@@ -35,6 +32,11 @@ class _Place:
 
     def inside(self, suffix: str, offset: int) -> _Place:
         return _Place(self.parameter, self.name + suffix, self.offset + offset, nested=True)
+
+    def __str__(self) -> str:
+        if self.parameter < 0:
+            return f"symbol `{self.name}`"
+        return f"parameter {self.parameter + 1}" + (f", `{self.name}`," if self.name else "")
 
 
 class Binder:
@@ -85,27 +87,32 @@ class Binder:
             self._put(_Place(index, parameter.name), parameter.ctype, value)
 
     def add_symbol(self, variable: Variable, value: Any) -> None:
-        ctype = variable.ctype
-        with self._blaming(f"symbol `{variable.name}`"):
-            if ctype.const or arrays.innermost(ctype).const:
-                raise Mismatch(
-                    "is const, so the compiler has folded its value into the code.\n"
-                    "Remove const or constexpr from its declaration."
-                )
-            if isinstance(value, np.generic) and arrays.innermost(ctype).dtype is None:
-                value = np.asarray(value)
-            if not is_array(value):
-                value = self._packed(variable, value)
-            else:
-                spec = arrays.storage(value.shape, value.dtype)
-                if (nbytes := math.prod(spec.shape) * spec.dtype.itemsize) != ctype.size:
-                    raise Mismatch(
-                        f"is {ctype.name}, of {ctype.size} bytes, but got {describe(value)}, of "
-                        f"{nbytes}.\nPass an array of exactly its size and type."
-                    )
-                arrays.check_elements(_short(variable.name), ctype, spec, "is")
-            buffer = self._add_array(variable.name, Role.INPUT, _ANYTHING, value)
+        try:
+            array = self._symbol_array(variable, value)
+            buffer = self._add_array(variable.name, Role.INPUT, _ANYTHING, array)
+        except Mismatch as mismatch:
+            raise self._error(f"symbol `{variable.name}`", mismatch) from None
         self._symbols.append(Symbol(buffer, variable.symbol))
+
+    def _symbol_array(self, variable: Variable, value: Any) -> Any:
+        ctype = variable.ctype
+        if ctype.const or arrays.innermost(ctype).const:
+            raise Mismatch(
+                "is const, so the compiler has folded its value into the code.\n"
+                "Remove const or constexpr from its declaration."
+            )
+        if isinstance(value, np.generic) and arrays.innermost(ctype).dtype is None:
+            value = np.asarray(value)
+        if not is_array(value):
+            return self._packed(variable, value)
+        spec = arrays.storage(value.shape, value.dtype)
+        if (nbytes := math.prod(spec.shape) * spec.dtype.itemsize) != ctype.size:
+            raise Mismatch(
+                f"is {ctype.name}, of {ctype.size} bytes, but got {describe(value)}, of "
+                f"{nbytes}.\nPass an array of exactly its size and type."
+            )
+        arrays.check_elements(_short(variable.name), ctype, spec, "is")
+        return value
 
     def _packed(self, variable: Variable, value: Any) -> np.ndarray:
         """The bytes of a variable whose value is a number, or a tuple of them."""
@@ -119,36 +126,35 @@ class Binder:
         packer._put(_Place(-1, variable.name, nested=True), variable.ctype, value)
         return np.frombuffer(packer._parameters[0], np.uint8)
 
-    @contextlib.contextmanager
-    def _blaming(self, subject: str) -> Iterator[None]:
-        try:
-            yield
-        except Mismatch as mismatch:
-            text = textwrap.indent(f"{subject} {mismatch}", "  ")
-            raise ArgumentError(f"{self._title}\n{text}") from None
+    def _error(self, subject: str, mismatch: Mismatch) -> ArgumentError:
+        return ArgumentError(f"{self._title}\n" + textwrap.indent(f"{subject} {mismatch}", "  "))
 
     def _put(self, place: _Place, ctype: CType, value: Any) -> None:
-        subject = f"parameter {place.parameter + 1}" + (f", `{place.name}`," if place.name else "")
-        with self._blaming(subject if place.parameter >= 0 else f"symbol `{place.name}`"):
-            if isinstance(value, jax.Ref):
-                raise Mismatch(
-                    "got a jax.Ref.\nPass ref[...] to read it, or write "
-                    "ref[...] = kernel(...)(jk.inout(ref[...])), which runs in place."
-                )
-            if isinstance(value, TensorMap) or ctype.kind is Kind.TENSOR_MAP:
-                self._put_tensor_map(place, ctype, value)
-            elif ctype.kind is Kind.POINTER:
-                self._put_pointer(place, ctype.element or _ANYTHING, value)
-            elif ctype.kind is Kind.OPAQUE:
-                self._put_opaque(place, ctype.size, value)
-            elif isinstance(value, Out | InOut | Const):
-                raise Mismatch(f"is {ctype.name}, but got a buffer.\nOnly a pointer takes one.")
-            elif ctype.kind is Kind.STRUCT:
-                self._put_struct(place, ctype, value)
-            elif ctype.kind in (Kind.VECTOR, Kind.ARRAY):
-                self._put_sequence(place, ctype, value)
-            else:
-                self._put_scalar(place, ctype, value)
+        try:
+            self._put_by_kind(place, ctype, value)
+        except Mismatch as mismatch:
+            raise self._error(str(place), mismatch) from None
+
+    def _put_by_kind(self, place: _Place, ctype: CType, value: Any) -> None:
+        if isinstance(value, jax.Ref):
+            raise Mismatch(
+                "got a jax.Ref.\nPass ref[...] to read it, or write "
+                "ref[...] = kernel(...)(jk.inout(ref[...])), which runs in place."
+            )
+        if isinstance(value, TensorMap) or ctype.kind is Kind.TENSOR_MAP:
+            self._put_tensor_map(place, ctype, value)
+        elif ctype.kind is Kind.POINTER:
+            self._put_pointer(place, ctype.element or _ANYTHING, value)
+        elif ctype.kind is Kind.OPAQUE:
+            self._put_opaque(place, ctype.size, value)
+        elif isinstance(value, Out | InOut | Const):
+            raise Mismatch(f"is {ctype.name}, but got a buffer.\nOnly a pointer takes one.")
+        elif ctype.kind is Kind.STRUCT:
+            self._put_struct(place, ctype, value)
+        elif ctype.kind in (Kind.VECTOR, Kind.ARRAY):
+            self._put_sequence(place, ctype, value)
+        else:
+            self._put_scalar(place, ctype, value)
 
     def _write(self, place: _Place, data: bytes) -> None:
         self._parameters[place.parameter][place.offset : place.offset + len(data)] = data

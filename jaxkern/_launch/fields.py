@@ -67,11 +67,13 @@ def hint(value: Any) -> Hint:
         return ScalarHint(value.dtype.name, weak=False)
     if isinstance(value, int | float | complex):
         kind = next(kind for kind in (bool, int, float, complex) if isinstance(value, kind))
-        return ScalarHint(jax.dtypes.canonicalize_dtype(kind).name, weak=True)
+        return ScalarHint(arrays.dtype_name(jax.dtypes.canonicalize_dtype(kind)), weak=True)
     fields = as_fields(value)
     return None if fields is None else {name: hint(item) for name, item in fields.items()}
 
 
 def _array_hint(array: Any, marked: bool = False) -> ArrayHint:
     spec = arrays.storage(array.shape, array.dtype)
-    return ArrayHint(spec.dtype.name, spec.shape, marked, getattr(array, "weak_type", False))
+    return ArrayHint(
+        arrays.dtype_name(spec.dtype), spec.shape, marked, getattr(array, "weak_type", False)
+    )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 
 from jaxkern._compile.base import Compiled, Function
@@ -23,6 +24,13 @@ class Launch:
     settings: Settings
     binding: Binding
     origin: Origin | None
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:  # JAX hashes it at every call site, in several caches.
+        return hash((self.compiled, self.geometry, self.binding.parameters, self.binding.buffers))
 
     def __repr__(self) -> str:
         shape = self.geometry

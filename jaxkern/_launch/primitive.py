@@ -8,12 +8,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 from jax.core import ShapedArray
-from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxkern._errors import Error
@@ -21,6 +20,11 @@ from jaxkern._launch import arrays, sharding
 from jaxkern._launch.binding import Role
 from jaxkern._launch.launch import Launch
 from jaxkern._launch.origins import no_derivative, no_transpose
+
+if TYPE_CHECKING:
+    from jax.extend.core import Primitive
+else:  # The same class. Importing jax.extend brings Pallas, and delays a first result by 30 ms.
+    Primitive = type(jax.lax.add_p)
 
 launch_p = Primitive("jaxkern_launch")
 launch_p.multiple_results = True

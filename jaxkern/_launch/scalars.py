@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import cmath
 import enum
+import functools
 from typing import Any
 
 import jax
@@ -33,14 +34,19 @@ def convert(value: Any, dtype: Any, what: str) -> np.ndarray:
         raise Mismatch(f"{got}.\nPass one number.")
     if isinstance(number, complex) and dtype.kind != "c":
         raise Mismatch(f"{got}.\nPass its real part, or declare a complex type.")
-    if jnp.issubdtype(dtype, jnp.inexact):
+    if dtype.kind not in "biu":
         return _to_inexact(number, dtype, got)
     if not isinstance(number, int):
         raise Mismatch(f"{got}.\nPass an integer: convert it with int(), or divide with //.")
-    low, high = (0, 1) if dtype == np.bool_ else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
+    low, high = _range(dtype)
     if not low <= number <= high:
         raise Mismatch(f"{got}, which does not fit in {low} to {high}.\nDeclare a wider type.")
     return np.array(number, dtype)
+
+
+@functools.cache
+def _range(dtype: np.dtype) -> tuple[int, int]:
+    return (0, 1) if dtype == np.bool_ else (np.iinfo(dtype).min, np.iinfo(dtype).max)
 
 
 def _to_inexact(number: complex, dtype: np.dtype, got: str) -> np.ndarray:
