@@ -58,10 +58,10 @@ def handwritten(name: str, kernel: str, inputs: list[str], launch: str) -> None:
     jax.ffi.register_ffi_target(name, handler, platform="CUDA")
 
 
-def jaxkern() -> Callable[[jax.Array], jax.Array]:
+def jaxkern(addend: int = 1) -> Callable[[jax.Array], jax.Array]:
     import jaxkern as jk
 
-    cu = jk.Module(ADD_ONE)
+    cu = jk.Module(ADD_ONE.replace("+ 1", f"+ {addend}"))
     return lambda x: cu.add_one(threads=x.size)(x, jk.out(x), x.size)
 
 
@@ -75,12 +75,12 @@ def jax_ffi() -> Callable[[jax.Array], jax.Array]:
     return lambda x: jax.ffi.ffi_call("add_one", like(x))(x)
 
 
-def pallas_triton() -> Callable[[jax.Array], jax.Array]:
+def pallas_triton(addend: int = 1) -> Callable[[jax.Array], jax.Array]:
     from jax.experimental import pallas
     from jax.experimental.pallas import triton
 
     def kernel(source: Any, target: Any) -> None:
-        target[...] = source[...] + 1
+        target[...] = source[...] + addend
 
     tile = pallas.BlockSpec((BLOCK,), lambda i: (i,))
     settings = {"in_specs": [tile], "out_specs": tile, "compiler_params": triton.CompilerParams()}

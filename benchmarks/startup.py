@@ -23,29 +23,42 @@ import sys, time, jax, numpy as np
 from benchmarks import peers
 x = jax.numpy.arange(peers.SIZE, dtype="float32").block_until_ready()
 print(flush=True), input()
-start = time.perf_counter()
-y = jax.jit(getattr(peers, sys.argv[1])())(x).block_until_ready()
-print(time.perf_counter() - start, flush=True)
-assert (np.asarray(y) == np.asarray(x) + 1).all()
+for arguments in [(), (2,)] if sys.argv[1] in ("jaxkern", "pallas_triton") else [()]:
+    start = time.perf_counter()
+    y = jax.jit(getattr(peers, sys.argv[1])(*arguments))(x).block_until_ready()
+    print(time.perf_counter() - start, flush=True)
+    assert (np.asarray(y) == np.asarray(x) + len(arguments) + 1).all()
 """
 
-_IMPORT = """
+_IMPORTS = """
 from time import perf_counter as now
-start = now(); import jax; middle = now(); import jaxkern
-print(now() - middle, middle - start)
+times = [now()]
+import jax; times.append(now())
+import jaxkern; times.append(now())
+from jaxkern import Module, op, out; times.append(now())
+import cuda.bindings.nvrtc; times.append(now())
+print(*(after - before for before, after in zip(times, times[1:])))
 """
 
 
 def run() -> Iterator[Row]:
-    samples = [_python(_IMPORT).communicate()[0].split() for _ in range(_SAMPLES)]
-    ours, theirs = (statistics.median(map(float, times)) for times in zip(*samples, strict=True))
-    yield Row("import jaxkern, after import jax", ours, "import jax", theirs, 10)
+    samples = [map(float, _python(_IMPORTS).communicate()[0].split()) for _ in range(_SAMPLES)]
+    jax, package, names, bindings = map(statistics.median, zip(*samples, strict=True))
+    yield Row("`import jaxkern`, after jax", package, "`import jax`", jax, 10)
+    yield Row("The same, with `Module`, `op` and `out`", package + names, "`import jax`", jax)
+    yield Row("Importing cuda-python's NVRTC bindings", bindings, "`import jax`", jax)
 
     rivals = peers.installed()
     times = _first_results([peers.jaxkern, *rivals.values()])
+    ours = times[peers.jaxkern]
     for name, route in rivals.items():
+        yield Row("Source to first result", ours[0], name, times[route][0], _TARGETS.get(name))
+    if peers.pallas_triton in times:
         yield Row(
-            "Source to first result", times[peers.jaxkern], name, times[route], _TARGETS.get(name)
+            "The same for a second kernel",
+            ours[1],
+            "Pallas on Triton",
+            times[peers.pallas_triton][1],
         )
 
 
@@ -54,11 +67,11 @@ def _python(code: str, *args: str, **env: str) -> subprocess.Popen[str]:
     return subprocess.Popen(command, env=os.environ | env, stdin=pipe, stdout=pipe, text=True)
 
 
-def _first_results(routes: list[peers.Route]) -> dict[peers.Route, float]:
+def _first_results(routes: list[peers.Route]) -> dict[peers.Route, list[float]]:
     """All processes start at once, and are timed one by one when all are idle."""
     slow = (peers.jax_ffi, peers.jax_tvm_ffi)
     order = [route for i in range(_SAMPLES) for route in routes if i == 0 or route not in slow]
-    times: dict[peers.Route, list[float]] = {route: [] for route in routes}
+    times: dict[peers.Route, list[list[float]]] = {route: [] for route in routes}
     with tempfile.TemporaryDirectory() as folder:
         processes = [
             _python(
@@ -73,6 +86,9 @@ def _first_results(routes: list[peers.Route]) -> dict[peers.Route, float]:
         for process in processes:
             process.stdout.readline()
         for route, process in zip(order, processes, strict=True):
-            times[route].append(float(process.communicate("\n")[0]))
+            times[route].append([float(t) for t in process.communicate("\n")[0].split()])
             assert process.returncode == 0, f"{route.__name__} gave a wrong result"
-    return {route: statistics.median(samples) for route, samples in times.items()}
+    return {
+        route: [*map(statistics.median, zip(*samples, strict=True))]
+        for route, samples in times.items()
+    }
