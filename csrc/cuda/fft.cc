@@ -9,8 +9,8 @@
 #include <utility>
 
 #include "cuda/fft_plan.h"
+#include "cuda/handlers.h"
 #include "images.h"
-#include "target.h"
 
 namespace jaxkern::cuda {
 namespace {
@@ -53,6 +53,7 @@ struct OnDevice {
 struct FftSite {
   static inline ffi::TypeId id = {};
 
+  FftSite(std::string_view record, std::string_view image) : FftSite(Reader(record), image) {}
   FftSite(Reader in, std::string_view image)
       : recipe(*FindImage(in.Bytes(), image)), block(in.Bytes()), scratch(in) {
     CheckIntact(std::ssize(block) == recipe.block_bytes);
@@ -64,8 +65,9 @@ struct FftSite {
     if (in.Bool()) output.emplace(in);
     needs_single_pass = in.Bool();
     in.Finish();
-    CheckIntact(scratch.is_result && (input || !recipe.load.empty()) &&
-                (output || !recipe.store.empty()));
+    CheckIntact(scratch.is_result);
+    CheckIntact(!recipe.load.empty() || (input && input->bytes == recipe.input_bytes));
+    CheckIntact(!recipe.store.empty() || (output && output->bytes == recipe.output_bytes));
     Cufft();
   }
 
@@ -123,46 +125,7 @@ void Run(FftSite& site, CUstream stream, int device, ffi::RemainingArgs operands
                  address(site.output, state.scratch.output), scratch + state.scratch.work);
 }
 
-ffi::ErrorOr<std::unique_ptr<FftSite>> Instantiate(std::string_view, std::string_view plan,
-                                                   std::string_view image) {
-  std::unique_ptr<FftSite> site;
-  ffi::Error error = Guard([&] { site = std::make_unique<FftSite>(Reader(plan), image); });
-  if (error.failure()) return ffi::Unexpected(std::move(error));
-  return site;
-}
-
-ffi::Error Initialize(FftSite* site, CUstream stream, int32_t device, ffi::RemainingArgs,
-                      ffi::RemainingRets, ffi::Dictionary) {
-  return Guard([&] { site->On(device, stream); });
-}
-
-ffi::Error Execute(FftSite* site, CUstream stream, int32_t device, ffi::RemainingArgs operands,
-                   ffi::RemainingRets results, ffi::Dictionary) {
-  return Guard([&] { Run(*site, stream, device, operands, results); });
-}
-
-template <class Binding>
-auto BindCall(Binding binding) {
-  return std::move(binding)
-      .template Ctx<ffi::State<FftSite>>()
-      .template Ctx<ffi::PlatformStream<CUstream>>()
-      .template Ctx<ffi::DeviceOrdinal>()
-      .RemainingArgs()
-      .RemainingRets()
-      .Attrs();
-}
-
-XLA_FFI_DEFINE_HANDLER(kInstantiate, Instantiate,
-                       ffi::Ffi::BindInstantiate()
-                           .Attr<std::string_view>("transform")
-                           .Attr<std::string_view>("plan")
-                           .Attr<std::string_view>("image"));
-XLA_FFI_DEFINE_HANDLER(kInitialize, Initialize, BindCall(ffi::Ffi::BindInitialize()));
-XLA_FFI_DEFINE_HANDLER(kExecute, Execute, BindCall(ffi::Ffi::Bind()),
-                       {ffi::Traits::kCmdBufferCompatible});
-
-const bool kAdded =
-    AddTarget<FftSite>("jaxkern_fft_v1", "CUDA", kInstantiate, kInitialize, kExecute);
+const bool kAdded = Handlers<FftSite>::Add("jaxkern_fft_v1");
 
 }  // namespace
 }  // namespace jaxkern::cuda

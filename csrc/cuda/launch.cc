@@ -7,8 +7,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "cuda/handlers.h"
 #include "cuda/kernel.h"
-#include "target.h"
 
 namespace jaxkern::cuda {
 namespace {
@@ -26,6 +26,10 @@ struct Site {
     }
     CheckIntact(packed.size() <= kMaxParameterBytes && offsets.size() <= kMaxParameterBytes);
     kernel = LoadedKernel::For(plan, image);
+  }
+
+  LoadedKernel::OnDevice& On(int device, CUstream stream) const {
+    return kernel->On(device, stream, plan);
   }
 
   Plan plan;
@@ -70,7 +74,7 @@ void Launch(const Plan& plan, CUfunction function, Dim3 grid, CUstream stream, v
 void Run(const Site& site, CUstream stream, int device, ffi::RemainingArgs operands,
          ffi::RemainingRets results) {
   const Plan& plan = site.plan;
-  LoadedKernel::OnDevice& kernel = site.kernel->On(device, stream, plan);
+  LoadedKernel::OnDevice& kernel = site.On(device, stream);
   auto* packed = static_cast<char*>(alloca(site.packed.size() + 1));
   auto** parameters = static_cast<void**>(alloca((site.offsets.size() + 1) * sizeof(void*)));
   std::memcpy(packed, site.packed.data(), site.packed.size());
@@ -114,47 +118,7 @@ void Run(const Site& site, CUstream stream, int device, ffi::RemainingArgs opera
   }
 }
 
-ffi::ErrorOr<std::unique_ptr<Site>> Instantiate(std::string_view, std::string_view plan,
-                                                std::string_view image) {
-  std::unique_ptr<Site> site;
-  ffi::Error error = Guard([&] { site = std::make_unique<Site>(plan, image); });
-  if (error.failure()) return ffi::Unexpected(std::move(error));
-  return site;
-}
-
-// Loading a kernel may synchronise the device, so it happens before the program starts.
-ffi::Error Initialize(Site* site, CUstream stream, int32_t device, ffi::RemainingArgs,
-                      ffi::RemainingRets, ffi::Dictionary) {
-  return Guard([&] { site->kernel->On(device, stream, site->plan); });
-}
-
-ffi::Error Execute(Site* site, CUstream stream, int32_t device, ffi::RemainingArgs operands,
-                   ffi::RemainingRets results, ffi::Dictionary) {
-  return Guard([&] { Run(*site, stream, device, operands, results); });
-}
-
-template <class Binding>
-auto BindCall(Binding binding) {
-  return std::move(binding)
-      .template Ctx<ffi::State<Site>>()
-      .template Ctx<ffi::PlatformStream<CUstream>>()
-      .template Ctx<ffi::DeviceOrdinal>()
-      .RemainingArgs()
-      .RemainingRets()
-      .Attrs();
-}
-
-XLA_FFI_DEFINE_HANDLER(kInstantiate, Instantiate,
-                       ffi::Ffi::BindInstantiate()
-                           .Attr<std::string_view>("kernel")
-                           .Attr<std::string_view>("plan")
-                           .Attr<std::string_view>("image"));
-XLA_FFI_DEFINE_HANDLER(kInitialize, Initialize, BindCall(ffi::Ffi::BindInitialize()));
-XLA_FFI_DEFINE_HANDLER(kExecute, Execute, BindCall(ffi::Ffi::Bind()),
-                       {ffi::Traits::kCmdBufferCompatible});
-
-const bool kAdded =
-    AddTarget<Site>("jaxkern_launch_v1", "CUDA", kInstantiate, kInitialize, kExecute);
+const bool kAdded = Handlers<Site>::Add("jaxkern_launch_v1");
 
 }  // namespace
 }  // namespace jaxkern::cuda

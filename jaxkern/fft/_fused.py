@@ -152,7 +152,7 @@ class Call:
             ctx,
             list(map(_converted, operands, dtypes)),
             TARGET,
-            {"transform": repr(self.transform), "plan": plan, "image": image},
+            {"kernel": repr(self.transform), "plan": plan, "image": image},
             dataclasses.replace(binding, buffers=(*binding.buffers, scratch)),
             [*self.leading, ()],
             [*self.pitches, size],
