@@ -124,6 +124,25 @@ def test_a_short_transform_between_callbacks_needs_no_temporary_memory():
 
 
 @pytest.mark.gpu
+def test_an_export_whose_estimate_falls_short_still_runs():
+    x = signal(64, 254, dtype=np.float32)  # Its half is prime, which takes a work area.
+    assert_close(exported(power, x).call(x), np.abs(np.fft.rfft(2 * wide(x))) ** 2)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("old", "new"), [('plan = "', 'plan = "x'), ("9xf32", "8xf32"), ("768xui8", "8xui8")]
+)
+def test_a_damaged_program_is_an_error(old, new):
+    text = jax.jit(lambda: power(jnp.ones((2, 16)))).lower().as_text()
+    assert old in text
+    device = jax.devices()[0]
+    with pytest.raises(jax.errors.JaxRuntimeError, match="damaged"):
+        damaged = device.client.compile_and_load(text.replace(old, new), [device])
+        jax.block_until_ready(damaged.execute([]))
+
+
+@pytest.mark.gpu
 def test_a_plan_is_made_once_and_freed_with_its_module():
     def live():
         gc.collect()

@@ -69,6 +69,22 @@ def test_lengths_that_take_several_passes(name):
     check(name, source(name, (2, n // 2 + 1 if name == "irfft" else n)))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("name", "shape", "rank"),
+    [
+        ("fftn", (129, 2**16), 1),
+        ("rfftn", (257, 2**16), 1),
+        ("rfftn", (16_001, 1009), 1),
+        ("ifftn", (129, 256, 256), 2),
+        ("irfftn", (129, 256, 257), 2),
+        ("rfftn", (3, 128, 256, 192), 3),
+    ],
+)
+def test_indices_stay_global_where_cufft_splits_a_batch(name, shape, rank):
+    check(name, source(name, shape), None, tuple(range(-rank, 0)))
+
+
 @pytest.mark.parametrize(("name", "n"), [("fft", 4099), ("rfft", 8198), ("irfft", 4192)])
 def test_lengths_that_cufft_may_refuse_give_the_same_values(name, n):
     with warnings.catch_warnings():
