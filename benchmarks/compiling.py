@@ -1,6 +1,6 @@
-"""Compiling, for sm_90a with an empty cache, in CPU time. In a fresh process whose NVRTC is loaded,
-a kernel with CUB's BlockReduce is followed by one with BlockScan. Text processing is all that
-happens to a source of host and device functions before NVRTC gets it."""
+"""Compiling. CPU time, for sm_90a with an empty cache. In a fresh process whose NVRTC is loaded, a
+kernel with CUB's BlockReduce is followed by one with BlockScan. Text processing is all that happens
+to a source of host and device functions before NVRTC gets it."""
 
 import os
 import subprocess

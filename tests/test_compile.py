@@ -66,6 +66,11 @@ def test_a_kernel_may_share_its_name_with_one_of_cudas_functions():
     assert cu.norm(1, 1)({"n": 5}, jk.out((1,))).tolist() == [5]
 
 
+def test_a_source_without_includes_has_all_of_cudas_built_ins():
+    source = "__global__ void k(cudaTextureObject_t t, float* y) { *y = tex1Dfetch<float>(t, 0); }"
+    assert "tex.1d" in jk.Module(source).k.ptx
+
+
 def test_an_image_holds_only_its_own_kernel():
     assert NAMED.plain.ptx.count(".entry") == 1
     assert "__jk" not in NAMED.plain.ptx

@@ -127,6 +127,14 @@ def test_pytorchs_halves_mix_with_other_numbers(half):
     check(cases, before, "float")
 
 
+def test_pytorchs_types_are_known_as_fields():
+    cu = jk.Module(f"""{TORCH} struct P {{ const at::BFloat16* x; at::Half a; }};
+        __global__ void k(P p, float* y) {{ *y = float(*p.x) * p.a; }}""")
+    assert cu.k(1, 1)({"x": jnp.full(1, 3, jnp.bfloat16), "a": 0.5}, jk.out(1)).tolist() == [1.5]
+    with pytest.raises(jk.ArgumentError, match="float16"):
+        cu.k(1, 1)({"x": jnp.ones(1, jnp.float16)}, jk.out(1))
+
+
 def test_pytorchs_half_converts_to_cudas():
     cases = {"__half2float(at::Half(2))": 2, "__half2float(__half(at::Half(3)))": 3}
     check(cases | {"at::Half(__float2half(4))": 4}, TORCH, "float")

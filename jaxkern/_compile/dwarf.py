@@ -164,7 +164,7 @@ class _Types(NamedTuple):
         return CType(name, Kind.STRUCT, size, natural, fields=tuple(fields))
 
     def _namespace(self, entry: _Entry) -> str:
-        first = entry.children[0] if entry.children else entry
+        first = next((child for child in entry.children if child.tag == _MEMBER), entry)
         name = first.values.get(_NAME, "")
         if name.startswith("__b_"):
             return self._namespace(self.entries[first.values[_TYPE]])

@@ -15,7 +15,7 @@ _PASSED = """
     use_fast_math G:device-debug lineinfo:generate-line-info restrict w:disable-warnings ftz=
     extra-device-vectorization prec-div= prec-sqrt= fmad= maxrregcount= dopt= Ofc:Ofast-compile=
     diag-suppress= diag-warn= diag-error= opt-info:optimization-info= split-compile=
-    device-float128 builtin-move-forward= builtin-initializer-list= minimal
+    device-float128 builtin-move-forward= builtin-initializer-list=
     jump-table-density= device-stack-protector= no-err-no:no-display-error-number
 """
 _IGNORED = """
@@ -30,7 +30,7 @@ _IGNORED = """
     src-in-ptx:source-in-ptx err-no:display-error-number dlto:dlink-time-opt compress-mode=
     ftemplate-backtrace-limit= ftemplate-depth= static-global-template-stub= Werror= use-local-env
     MD:generate-dependencies-with-compile MMD MF:dependency-output= pch frandom-seed=
-    enable-tile tile-only tilecubin tilefatbin no-cache device-int128
+    enable-tile tile-only tilecubin tilefatbin no-cache device-int128 minimal
 """
 _TRANSLATED = """
     D:define-macro= U:undefine-macro= I:include-path= isystem:system-include= include:pre-include=

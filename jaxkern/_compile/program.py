@@ -32,7 +32,11 @@ class _Aid(NamedTuple):
 
 # This option also emits every constant of every header.
 _UNMARKED_CODE = _Aid("-default-device", options=("--device-as-default-execution-space",))
+# Until any error, a source without includes does without textures and the runtime's functions,
+# which saves a fifth of its time.
+_ALL_BUILT_INS = _Aid("error")
 _AIDS = (
+    _ALL_BUILT_INS,
     _UNMARKED_CODE,
     _Aid(
         r'overloaded function "[\w:]+" matches.*\n.*"\w+\((long )?(float|double)',
@@ -63,7 +67,9 @@ class Program:
 
     @functools.cached_property
     def _aids(self) -> list[_Aid]:
-        return [_UNMARKED_CODE] * self.pruner.keeps_unmarked_functions()
+        is_bare = len(self.scan.files) == len(self.scan.roots) and not self.scan.stream.foreign
+        aids = [_UNMARKED_CODE] * self.pruner.keeps_unmarked_functions()
+        return aids if is_bare else [*aids, _ALL_BUILT_INS]
 
     def entry_name(self, label: str, kind: str, *facts: object) -> str:
         """The name in the cache of something that is made from this program."""
@@ -109,6 +115,7 @@ class Program:
         headers = self.scan.texts(edits)
         headers.update(standins.closure([main, *headers.values()]))
         options = [*self._options(outputs), *options]
+        options += ["--minimal"] * (_ALL_BUILT_INS not in self._aids and not heavy)
         if tile.is_used(self.scan):
             tile_options, tile_headers = tile.support()
             options, headers = [*options, *tile_options], tile_headers | headers

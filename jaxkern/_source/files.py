@@ -21,7 +21,7 @@ INLINE_NAME = "source.cu"
 # In angle brackets, these and the standard headers do not mean a file beside the source.
 _CUDA_NAMES = ("mma.h", "math_constants.h", "math_functions.h", "vector_types.h", "cuda_fp16.h")
 
-_REQUEST = re.compile(
+_REQUEST = (
     r"(?:\#[ \t]*+include|(?P<test>__has_include)[ \t]*+\()(?:[ \t]|\\\n|/\*[^*\n]{0,80}\*/)*+"
     r'(?P<header>"[^"\n]{1,1024}+"|<[^>\n]{1,1024}+>)'
 )
@@ -41,7 +41,7 @@ class File:
     @functools.cached_property
     def requests(self) -> list[re.Match[str]]:
         """Every literal `#include` and `__has_include`, whether or not an `#if` selects it."""
-        return list(_REQUEST.finditer(self.text))
+        return list(re.finditer(_REQUEST, self.text)) if "include" in self.text else []
 
     @functools.cached_property
     def _line_starts(self) -> list[int]:

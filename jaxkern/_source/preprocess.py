@@ -12,10 +12,10 @@ from collections.abc import Mapping, Sequence
 
 from jaxkern._source import conditions
 from jaxkern._source.files import File, Tree, check_depth
-from jaxkern._source.macros import Macros
+from jaxkern._source.macros import Macro, Macros
 from jaxkern._source.tokens import is_name, split
 
-_KEYWORD = re.compile(r"\#(?:\s|\\\n|/\*.*?\*/)*+(\w*)", re.DOTALL)
+_KEYWORD = r"(?s)\#(?:\s|\\\n|/\*.*?\*/)*+(\w*)"
 
 
 class Stream:
@@ -63,7 +63,7 @@ def preprocess(tree: Tree, files: Sequence[File], predefined: Mapping[str, objec
     """The tokens of `files`, one after the other."""
     reader = _Reader(tree)
     for name, value in predefined.items():
-        reader.macros.define(f"#define {name} {value}")
+        reader.macros.table[name] = Macro(None, (str(value),))
     for file in files:
         reader.read(file, 0)
     return reader.stream
@@ -124,7 +124,7 @@ class _Reader:
 
     def _obey(self, file: File, index: int, branches: list[str], depth: int) -> None:
         directive = file.tokens.texts[index]
-        keyword = match[1] if (match := _KEYWORD.match(directive)) else ""
+        keyword = match[1] if (match := re.match(_KEYWORD, directive)) else ""
         live = not branches or branches[-1] == "taking"
         if keyword in ("if", "ifdef", "ifndef"):
             branches.append(self._branch(file, keyword, directive) if live else "done")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -15,13 +16,11 @@ _OPERATOR = r"::|->|\.\.\.|<<=?|>>=?|&&|\|\||\+\+|--|[-+*/%&|^<>=!]=|\#\#"
 _DIRECTIVE = rf"\#(?:{_COMMENT}|{_NUMBER}|\w++|{_QUOTED}|\\\n|[^\n])*+"
 
 
+@functools.cache
 def _pattern(first: str) -> re.Pattern[str]:
     token = rf"{first}{_RAW}|{_NUMBER}|[\w$]++|{_QUOTED}|{_OPERATOR}|."
     return re.compile(rf"(?:\s++|\\\n|{_COMMENT})*+({token}|\Z)", re.DOTALL)
 
-
-_FILE = _pattern(_DIRECTIVE + "|")
-_LINE = _pattern("")
 
 OPENERS = {"(": ")", "[": "]", "{": "}"}
 CLOSERS = frozenset(OPENERS.values())
@@ -38,7 +37,7 @@ def tokenize(text: str) -> Tokens:
     """The tokens of a file."""
     tokens = Tokens([], [])
     shared: dict[str, str] = {}
-    for match in _FILE.finditer(text):
+    for match in _pattern(_DIRECTIVE + "|").finditer(text):
         if token := match[1]:
             tokens.texts.append(shared.setdefault(token, token))
             tokens.starts.append(match.start(1))
@@ -47,7 +46,8 @@ def tokenize(text: str) -> Tokens:
 
 def split(text: str) -> list[str]:
     """The tokens of a directive or an expression, where `#` is an operator."""
-    return [match[1] for match in _LINE.finditer(text) if match[1]]
+    pattern = _pattern("" if "#" in text else _DIRECTIVE + "|")  # Each takes milliseconds to build.
+    return [match[1] for match in pattern.finditer(text) if match[1]]
 
 
 def words(text: str) -> frozenset[str]:
