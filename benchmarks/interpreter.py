@@ -1,7 +1,8 @@
-"""The CPU interpreter, with all its checks, against plain C loops. Each has one thread.
+"""The CPU interpreter.
 
-The C loops are compiled with `cc -O2`. Two more rows show that time grows linearly with the
-grid, and what XLA's thread pool adds.
+All its checks are on. It has one thread, as do the plain C loops, which `cc -O2` compiles. Each
+softmax gives a row to a block of 256 threads. The last two rows show that time grows linearly
+with the grid, and what XLA's thread pool adds.
 """
 
 from __future__ import annotations

@@ -399,7 +399,7 @@ Value Binder::Apply(const Operation& operation, std::initializer_list<Value> sou
     std::array<Value, 4> x;
     std::ranges::copy(sources, x.begin());
     return Invariant(wide & 1, [x, kernel = operation.kernel](Warp& w, Mask lanes, Value result) {
-      kernel(w.Get(result), w.Get(x[0]), w.Get(x[1]), w.Get(x[2]), w.Get(x[3]), lanes);
+      kernel(w.Get(result), x.data(), w.banks(), lanes);
     });
   }
   Value result = Temporary(wide & 1);

@@ -112,7 +112,7 @@ bool Block::Arrive(Warp& warp, int lane, uint32_t id, uint32_t threads, bool wai
   barrier.expected = threads / kLanes == warps_.size() ? 0 : threads / kLanes;
   barrier.arrived |= Mask{1} << warp.index;
   barrier.waiting |= Mask{waits} << warp.index;
-  barrier.tally.threads += std::popcount(warp.alive());
+  barrier.tally.threads += warp.alive() == kAllLanes ? kLanes : std::popcount(warp.alive());
   barrier.tally.votes += votes;
   ++barrier.warps;
   ++at_barriers_;
@@ -121,10 +121,15 @@ bool Block::Arrive(Warp& warp, int lane, uint32_t id, uint32_t threads, bool wai
   return TryBarrier(barrier) || !waits;
 }
 
-bool Block::TryBarrier(Barrier& barrier) {
+inline bool Block::TryBarrier(Barrier& barrier) {
   if (!barrier.warps || barrier.warps < (barrier.expected ? barrier.expected : live_warps_)) {
     return false;
   }
+  Open(barrier);
+  return true;
+}
+
+[[gnu::noinline]] void Block::Open(Barrier& barrier) {
   if (barrier.waiting == barrier.arrived && barrier.warps == live_warps_) {
     races.Forget();
   } else {
@@ -136,7 +141,6 @@ bool Block::TryBarrier(Barrier& barrier) {
   }
   at_barriers_ -= barrier.warps;
   barrier = Barrier();
-  return true;
 }
 
 void Block::Retire() {

@@ -72,6 +72,7 @@ class Block {
 
   void Watch(const Warp& warp, Mask lanes);
   bool TryBarrier(Barrier& barrier);
+  void Open(Barrier& barrier);
   [[noreturn]] void Deadlock() const;
 
   std::function<std::string()> watch_;

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <bit>
+#include <cstddef>
 #include <cstdint>
 #include <cstring>
 #include <type_traits>
@@ -121,8 +122,20 @@ auto Fast() {
   return &Versions<Body>::Plain;
 }
 
+// A register. Constants are registers that are filled already, and invariants are those that a
+// thread has alike in every block.
+struct Value {
+  enum Bank : uint8_t { kFrame, kConstant, kInvariant };
+
+  uint32_t offset = 0;
+  Bank bank = kConstant;
+  bool wide = false;
+};
+
+using Banks = std::byte* const*;
+
 // Computes at least the given lanes of the result from up to four registers.
-using Kernel = void (*)(void* result, const void*, const void*, const void*, const void*, Mask);
+using Kernel = void (*)(void* result, const Value* sources, Banks banks, Mask lanes);
 
 struct Operation {
   Kernel kernel;
@@ -141,9 +154,10 @@ struct Lanewise<F, R (F::*)(Args...) const> {
   }
 
   template <bool kEveryLane>
-  static void Run(void* result, const void* a, const void* b, const void* c, const void* d,
-                  Mask lanes) {
-    const void* in[] = {a, b, c, d};
+  static void Run(void* result, const Value* sources, Banks banks, Mask lanes) {
+    const void* in[sizeof...(Args)];
+#pragma GCC unroll 4
+    for (size_t k = 0; k < sizeof...(Args); ++k) in[k] = banks[sources[k].bank] + sources[k].offset;
     auto* out = static_cast<Lane<R>*>(result);
     if constexpr (kEveryLane) {
       JAXKERN_INDEPENDENT

@@ -39,7 +39,7 @@ void BindMove(Binder& b) {
     Type part = PartOf(b, type, b[1]);
     Value whole = b.Constant(0, type.wide());
     Operation append = LANE(type, Simd([](T above, uint32_t x, T n) {
-                              return T(above << n | (x & ((T{1} << n) - 1)));
+                              return T(above << n | (x & uint32_t(~0u >> uint32_t(32 - n))));
                             }));
     for (size_t i = b[1].items.size(); i-- > 0;) {
       whole =

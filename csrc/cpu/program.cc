@@ -48,6 +48,10 @@ Program::Program(std::string_view record) {
     if (functions[i].defined) binder.Bind(i);
     blocks_interact |= StoresMayCollide(image.routines[i]);
   }
+  for (size_t i = steps.size() - 1; i-- > 0;) {
+    bool plain = steps[i].kind == Step::kCompute && steps[i].guard == Step::kAlways;
+    steps[i].run = plain ? steps[i + 1].run + 1 : 0;
+  }
 }
 
 std::string FindRefusal(std::string_view image) {

@@ -17,16 +17,6 @@ struct alignas(64) Row {
   std::byte bytes[kLanes * 4];
 };
 
-// A register. Constants are registers that are filled already, and invariants are those that a
-// thread has alike in every block.
-struct Value {
-  enum Bank : uint8_t { kFrame, kConstant, kInvariant };
-
-  uint32_t offset = 0;
-  Bank bank = kConstant;
-  bool wide = false;
-};
-
 enum class Rounding : uint8_t { kNearest, kZero, kDown, kUp };
 
 using Action = std::function<void(Warp&, Mask)>;
@@ -39,8 +29,9 @@ struct Step {
   Guard guard = kAlways;
   Rounding rounding = Rounding::kNearest;
   uint32_t place = 0;
-  Value predicate, result, sources[4];
+  uint32_t run = 0;  // how many steps from here on are unguarded computations
   Kernel kernel = nullptr;
+  Value result, sources[4], predicate;
   uint32_t target = 0;  // of a branch, in `Program::steps`
   Action action;
 };

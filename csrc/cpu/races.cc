@@ -93,29 +93,29 @@ bool Races::TryTogether(Races& races, const Touch& touch, Stamp first, const cha
   Stamp* __restrict reads = &races.reads_[cell];
   Stamp* __restrict others = &races.other_reads_[cell];
   Stamp floor = races.Floor();
-  Mask lanes = touch.lanes, changed = 0;
-  auto foreign = [&](Stamp stamp, int lane) {
-    return (stamp >= floor) & ((((stamp ^ (first + lane)) & kThread) != 0) | (stamp >= kInFlight));
-  };
-  if (lanes & Where([&](int i) { return foreign(writes[i], i); })) return false;
-  if (values) {
-    const char* old = races.block_.shared.data() + 4 * cell;
-    changed = lanes & Where([&](int i) {
-                return Peek<uint32_t>(old + 4 * i) != Peek<uint32_t>(values + 4 * i);
-              });
-    if (changed & Where([&](int i) { return foreign(reads[i], i) | foreign(others[i], i); })) {
-      return false;
-    }
-    JAXKERN_INDEPENDENT
-    for (int i = 0; i < kLanes; ++i)
-      writes[i] = Choose(changed & kLaneBits[i], first + i, writes[i]);
-    if (!(lanes &= ~changed)) return true;
-  }
+  const char* old = races.block_.shared.data() + 4 * cell;
+  if (!values) values = old;
+  alignas(64) Stamp changes[kLanes];
+  Stamp suspect = 0;
+  Mask lanes = touch.lanes;
   JAXKERN_INDEPENDENT
   for (int i = 0; i < kLanes; ++i) {
-    bool active = lanes & kLaneBits[i];
-    others[i] = Choose(active & Keeps(reads[i], others[i], first + i, floor), reads[i], others[i]);
-    reads[i] = Choose(active, first + i, reads[i]);
+    auto foreign = [&](Stamp stamp) {
+      return -Stamp(stamp >= floor) & (stamp ^ (first + i)) & kThread;
+    };
+    Stamp active = -Stamp((lanes & kLaneBits[i]) != 0);
+    changes[i] = active & -Stamp(Peek<uint32_t>(old + 4 * i) != Peek<uint32_t>(values + 4 * i));
+    suspect |= (active & (foreign(writes[i]) | -Stamp(writes[i] >= kInFlight))) |
+               (changes[i] & (foreign(reads[i]) | foreign(others[i])));
+  }
+  if (suspect) return false;
+  JAXKERN_INDEPENDENT
+  for (int i = 0; i < kLanes; ++i) {
+    bool observes = lanes & kLaneBits[i] & ~changes[i];
+    Stamp now = first + i;
+    writes[i] = (now & changes[i]) | (writes[i] & ~changes[i]);
+    others[i] = Choose(observes & Keeps(reads[i], others[i], now, floor), reads[i], others[i]);
+    reads[i] = Choose(observes, now, reads[i]);
   }
   return true;
 }

@@ -4,6 +4,10 @@
 #include <algorithm>
 #include <cstring>
 
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
 #include "cpu/block.h"
 #include "cpu/rounding.h"
 #include "fail.h"
@@ -17,6 +21,20 @@ constexpr size_t kMaxStackBytes = 64 << 20;
 
 size_t FrameBytes(const Function& function) {
   return function.rows * sizeof(Row) + size_t{function.local_bytes} * kLanes;
+}
+
+Mask TrueLanes(const uint32_t* predicate) {
+#ifdef __SSE2__
+  // Every branch waits for this, and it has half the latency of the portable form.
+  auto half = [](const __m128i* p) -> Mask {
+    return _mm_movemask_epi8(
+        _mm_packs_epi16(_mm_packs_epi32(p[0], p[1]), _mm_packs_epi32(p[2], p[3])));
+  };
+  const auto* quads = reinterpret_cast<const __m128i*>(predicate);
+  return half(quads) | half(quads + 4) << 16;
+#else
+  return Where([&](int i) { return predicate[i] != 0; });
+#endif
 }
 
 std::string Hex(Mask lanes) { return Concat(std::hex, "0x", lanes); }
@@ -60,12 +78,7 @@ void Warp::Start() {
 
 bool Warp::Run() {
   static const auto execute = Fast<&Warp::Execute>();
-  for (Path& path : Paths()) {
-    if (path.state == Path::kYielded) path.state = Path::kReady;
-  }
-  if (!Pick()) return false;
-  execute(*this);
-  return true;
+  return execute(*this);
 }
 
 // Makes the deepest and then lowest path the running one, with all that are at the same step.
@@ -106,58 +119,59 @@ void Warp::Enter(Frame* frame) {
   banks_[Value::kFrame] = reinterpret_cast<std::byte*>(frame->registers.data());
 }
 
-void Warp::Execute(Warp& w) {
-  do {
-    RunPath(w);
-  } while (w.Pick());
+bool Warp::Execute(Warp& warp) {
+  for (Path& path : warp.Paths()) {
+    if (path.state == Path::kYielded) path.state = Path::kReady;
+  }
+  bool ran = false;
+  for (; warp.Pick(); ran = true) warp.RunPath();
+  return ran;
+}
+
+// Lanes that are not in the frame have nothing to lose, so the whole register may be written.
+inline void Warp::Compute(const Step& step, Mask lanes) {
+  bool whole = lanes == frame_->lanes;
+  if (step.kind == Step::kRounded) SetRounding(step.rounding);
+  step.kernel(whole ? Get<void>(step.result) : scratch_, step.sources, banks_, lanes);
+  if (step.kind == Step::kRounded) SetRounding(Rounding::kNearest);
+  if (whole) return;
+  if (step.result.wide) {
+    Set(step.result, reinterpret_cast<uint64_t*>(scratch_), lanes);
+  } else {
+    Set(step.result, reinterpret_cast<uint32_t*>(scratch_), lanes);
+  }
 }
 
 // Runs the active path until it ends, parts or reaches another.
-void Warp::RunPath(Warp& w) {
-  const Step* step = w.step_;
-  void* scratch = w.scratch_;
-  while (step < w.stop_) {
-    const Step& s = *step++;
-    Mask lanes = w.active_;
-    if (s.guard != Step::kAlways) {
-      const uint32_t* predicate = w.Get(s.predicate);
-      Mask holds = Where([&](int i) { return predicate[i] != 0; });
-      lanes &= s.guard == Step::kIf ? holds : ~holds;
+inline void Warp::RunPath() {
+  const Step* next = step_;
+  while (next < stop_) {
+    Mask lanes = active_;
+    if (next->run && lanes == frame_->lanes) {
+      // With all of the frame's lanes here, there is no other path to stop for.
+      for (const Step* end = next + next->run; next != end; ++next) {
+        next->kernel(Get(next->result), next->sources, banks_, lanes);
+      }
+    }
+    const Step& step = *next++;
+    if (step.guard != Step::kAlways) {
+      Mask holds = TrueLanes(Get(step.predicate));
+      lanes &= step.guard == Step::kIf ? holds : ~holds;
       if (!lanes) continue;
     }
-    if (s.kind <= Step::kRounded) [[likely]] {
-      bool whole = lanes == w.frame_->lanes;
-      if (s.kind == Step::kRounded) [[unlikely]]
-        SetRounding(s.rounding);
-      s.kernel(whole ? w.Get<void>(s.result) : scratch, w.Get(s.sources[0]), w.Get(s.sources[1]),
-               w.Get(s.sources[2]), w.Get(s.sources[3]), lanes);
-      if (s.kind == Step::kRounded) [[unlikely]]
-        SetRounding(Rounding::kNearest);
-      if (whole) continue;
-      if (s.result.wide) {
-        w.Set(s.result, reinterpret_cast<uint64_t*>(scratch), lanes);
-      } else {
-        w.Set(s.result, reinterpret_cast<uint32_t*>(scratch), lanes);
-      }
-      continue;
-    }
-    w.step_ = &s;
-    if (s.kind == Step::kAction) {
-      s.action(w, lanes);
-    } else if (lanes != w.active_ || (w.steps_ + s.target <= &s && w.polled_)) {
-      w.Jump(lanes, s.target);
+    step_ = &step;
+    if (step.kind == Step::kAction) {
+      step.action(*this, lanes);
+    } else if (step.kind != Step::kBranch) {
+      Compute(step, lanes);
+    } else if (lanes != active_ || (steps_ + step.target <= &step && polled_)) {
+      Jump(lanes, step.target);
     } else {
-      step = w.steps_ + s.target;
-      if (step <= &s) w.block.Tick(w, lanes);
+      next = steps_ + step.target;
+      if (next <= &step) block.Tick(*this, lanes);
     }
   }
-  if (w.active_) w.Add({w.active_, step, w.frame_});
-}
-
-// Ends the running path after this step, since the choice of path must be made again.
-void Warp::Leave(Mask lanes) {
-  active_ &= ~lanes;
-  stop_ = steps_;
+  if (active_) Add({active_, next, frame_});
 }
 
 // Whether a path that goes round a loop should let the others run.
@@ -294,11 +308,6 @@ void Warp::Meet(Mask lanes, const Meeting& meeting) {
   }
 }
 
-void Warp::Hold(Mask lanes, const Meeting& meeting) {
-  Add({lanes, step_ + 1, frame_, Path::kHeld, &meeting, kAllLanes});
-  Leave(lanes);
-}
-
 void Warp::TryMeeting(const Meeting& meeting, Mask members) {
   auto attends = [&](const Path& path) {
     return path.state == Path::kMeeting && path.members == members &&
@@ -322,12 +331,6 @@ void Warp::TryMeeting(const Meeting& meeting, Mask members) {
     if (!done || !path.meeting->output) continue;
     char* output = Bytes(*path.frame, {true, *path.meeting->output, {}}, 0);
     Blend(reinterpret_cast<uint32_t*>(output), outcome_, path.lanes);
-  }
-}
-
-void Warp::Release() {
-  for (Path& path : Paths()) {
-    if (path.state == Path::kHeld) path.state = Path::kReady;
   }
 }
 

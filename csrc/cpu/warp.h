@@ -89,10 +89,17 @@ class Warp {
   void Return(Mask lanes);
   void Exit(Mask lanes);
   void Meet(Mask lanes, const Meeting& meeting);
-  void Hold(Mask lanes, const Meeting& meeting);  // until `Release`
+  void Hold(Mask lanes, const Meeting& meeting) {
+    Add({lanes, step_ + 1, frame_, Path::kHeld, &meeting, kAllLanes});
+    Leave(lanes);
+  }
 
   // Lets the lanes that a barrier holds go on.
-  void Release();
+  void Release() {
+    for (Path& path : Paths()) {
+      if (path.state == Path::kHeld) path.state = Path::kReady;
+    }
+  }
   // Notes that the running path may be waiting for another thread, so that its loop yields.
   void Poll() { polled_ = true; }
 
@@ -102,6 +109,7 @@ class Warp {
   uint32_t PlaceOf(const Step* step, const Frame* frame) const;
   uint32_t place() const { return step_->place ? step_->place : PlaceOf(step_, frame_); }
 
+  Banks banks() const { return banks_; }
   Frame& frame() const { return *frame_; }
   Mask alive() const { return alive_; }
   std::span<const Path> paths() const { return {paths_, path_count_}; }
@@ -111,13 +119,18 @@ class Warp {
   const uint32_t index;
 
  private:
-  static void Execute(Warp& warp);
-  static void RunPath(Warp& warp);
+  static bool Execute(Warp& warp);
+  void RunPath();
+  void Compute(const Step& step, Mask lanes);
   std::span<Path> Paths() { return {paths_, path_count_}; }
   void Add(const Path& path) { paths_[path_count_++] = path; }
   bool Pick();
   void Enter(Frame* frame);
-  void Leave(Mask lanes);
+  // Ends the running path after this step, since the choice of path must be made again.
+  void Leave(Mask lanes) {
+    active_ &= ~lanes;
+    stop_ = steps_;
+  }
   bool Loop();
   Frame* NewFrame(const Function& function, int lane);
   void Vacate(Frame* frame, Mask lanes);
