@@ -1,7 +1,9 @@
-"""The example kernels against the fastest plain JAX that we found, and against a copy.
+"""The example kernels.
 
-A row whose rival is a copy gives the time in which `copy_bandwidth` moves the bytes that the work
-cannot avoid: each input read once and each output written once. Rivals must give our results.
+Each rival is the fastest of several forms in plain JAX, and must give the same result. The backward
+recurrence races a reversed scan written by hand, and cuSPARSE is given the transposed matrix that
+suits it. A copy's time is that in which the measured copy bandwidth moves each input and each
+output once.
 """
 
 from __future__ import annotations
@@ -36,7 +38,6 @@ def _recurrence(shape: tuple[int, ...] = (16, 2048, 4096)) -> Iterator[Row]:
     yield _against_copy(f"{name}, forward", ours, 3 * a.nbytes, 0.85)
     yield Row(f"{name}, forward", ours, rival, plain, 2.5)
 
-    # The rival is a second scan, written by hand, which beats differentiating the first.
     def backward(a: jax.Array, h: jax.Array, dh: jax.Array) -> tuple[jax.Array, jax.Array]:
         db = _associative(jnp.pad(a[:, 1:], ((0, 0), (0, 1), (0, 0))), dh, reverse=True)
         return db * jnp.pad(h[:, :-1], ((0, 0), (1, 0), (0, 0))), db
@@ -56,7 +57,7 @@ def _associative(a: jax.Array, b: jax.Array, reverse: bool = False) -> jax.Array
 
 def _histogram(power: int = 27, copies: int = 1024) -> Iterator[Row]:
     def private(values: jax.Array) -> jax.Array:
-        """Neighbours count in different copies, which is many times as fast as `bincount`."""
+        """Neighbours count in different copies, so that few atomic additions collide."""
         counts = jnp.zeros((copies, histogram.BINS), jnp.int32)
         bins = counts.at[jnp.arange(values.size) % copies, values]
         return bins.add(1, mode="drop", wrap_negative_indices=False).sum(axis=0)
@@ -88,15 +89,11 @@ def _farthest_points(clouds: int = 32, n: int = 8192, count: int = 1024) -> Iter
 
 
 def _spiking(n: int = 100_000, fan_out: int = 500, steps: int = 20) -> Iterator[Row]:
-    """cuSPARSE is fastest on the transposed matrix, so it is given that, at no cost."""
     weights, wiring, transposed, inputs = _network(n, fan_out, steps)
-
-    def by_events(weights: jax.Array, wiring: Any, inputs: jax.Array) -> jax.Array:
-        return spiking.simulate(lambda spikes: spiking.deliver(spikes, weights, wiring), inputs)
 
     def by_rows(weights: jax.Array, wiring: Any, inputs: jax.Array) -> jax.Array:
         matrix = sparse.CSR((weights, wiring[1], wiring[0]), shape=(n, n))
-        return spiking.simulate(functools.partial(sparse.csr_matvec, matrix), inputs)
+        return spiking.simulate(lambda s, _: (sparse.csr_matvec(matrix, s), None), inputs)
 
     def gradient(network: Function) -> Function:
         return jax.grad(lambda *args: network(*args).sum())
@@ -105,7 +102,7 @@ def _spiking(n: int = 100_000, fan_out: int = 500, steps: int = 20) -> Iterator[
     args = (weights, wiring, inputs), (weights[order], sources, inputs)
     name = f"Spiking network, {n:,} neurons x {fan_out} synapses, 1% active, {steps} steps"
     for part, wrap in (("forward", lambda f: f), ("with its gradient", gradient)):
-        calls = _compile((wrap(by_events), args[0]), (wrap(by_rows), args[1]))
+        calls = _compile((wrap(spiking.network), args[0]), (wrap(by_rows), args[1]))
         found, expected = (call() for call in calls)
         if part == "forward":
             assert 0.009 < found[1:].mean() < 0.011

@@ -1,7 +1,8 @@
 """RMS norm in bfloat16 with arithmetic in float32, and its backward pass.
 
 A block holds a row in its registers, so each pass reads the arrays once. XLA does as well going
-forward. Going backward it reads them again for the gradient of the weight.
+forward. Going backward it reads them again for the gradient of the weight. For rows of a few
+hundred numbers or fewer a block has too little to do, and XLA is faster.
 """
 
 import math

@@ -6,6 +6,7 @@ rules give its derivatives.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -18,12 +19,13 @@ cu = jk.Module(r"""
 struct Wiring { const int *starts, *targets; int neurons, synapses; };
 
 // Shares out the synapses of a row among `threads` threads, and calls f(synapse, target).
+// What is read once goes past the first-level cache, by __ldcg.
 template <class F>
 __device__ void for_row(Wiring w, int row, unsigned thread, unsigned threads, F f) {
   unsigned end = max(min(w.starts[row + 1], w.synapses), 0);
 #pragma unroll 4
   for (unsigned k = max(w.starts[row], 0) + thread; k < end; k += threads)
-    if (unsigned target = w.targets[k]; target < w.neurons) f(k, target);
+    if (unsigned target = __ldcg(&w.targets[k]); target < w.neurons) f(k, target);
 }
 
 // A block looks at 32 neurons, and calls f(spike, synapse, target) for those that spiked.
@@ -43,7 +45,7 @@ __global__ void deliver(Wiring w, const float* spikes, const float* weights, flo
 }
 
 __global__ void to_weights(Wiring w, const float* spikes, const float* g, float* dweights) {
-  for_events(w, spikes, [&](float s, int k, int to) { dweights[k] = s * g[to]; });
+  for_events(w, spikes, [&](float s, int k, int to) { dweights[k] += s * g[to]; });
 }
 
 // A silent neuron has a gradient too, so here a warp sums each row.
@@ -51,13 +53,12 @@ __global__ void to_spikes(Wiring w, const float* weights, const float* g, float*
   int row = blockIdx.x * (blockDim.x / 32) + threadIdx.x / 32;
   if (row >= w.neurons) return;
   float sum = 0;
-  for_row(w, row, threadIdx.x % 32, 32, [&](int k, int to) { sum += weights[k] * g[to]; });
+  for_row(w, row, threadIdx.x % 32, 32, [&](int k, int to) { sum += __ldcg(&weights[k]) * g[to]; });
   for (int step = 16; step; step /= 2) sum += __shfl_down_sync(~0u, sum, step);
   if (threadIdx.x % 32 == 0) dspikes[row] = sum;
 }
 """)
 
-BLOCK = 256
 Wiring = tuple[jax.Array, jax.Array]  # CSR's row starts and column indices, both int32.
 
 
@@ -73,7 +74,7 @@ def deliver(spikes: jax.Array, weights: jax.Array, wiring: Wiring) -> jax.Array:
     (n,), (starts, targets) = spikes.shape, wiring
     if starts.shape != (n + 1,) or weights.shape != targets.shape:
         raise ValueError(f"{n} neurons need {n + 1} row starts, and each target needs a weight.")
-    return cu.deliver(-(-n // 32), BLOCK)(struct(wiring), spikes, weights, jk.out(spikes, fill=0))
+    return cu.deliver(-(-n // 32), 256)(struct(wiring), spikes, weights, jk.out(spikes, fill=0))
 
 
 def struct(wiring: Wiring) -> dict[str, jax.Array | int]:
@@ -81,29 +82,53 @@ def struct(wiring: Wiring) -> dict[str, jax.Array | int]:
     return dict(starts=starts, targets=targets, neurons=len(starts) - 1, synapses=targets.size)
 
 
-def to_spikes(g: jax.Array, spikes: jax.Array, weights: jax.Array, wiring: Wiring) -> jax.Array:
-    launch = cu.to_spikes(threads=32 * g.size, block=BLOCK)
-    return launch(struct(wiring), weights, g, jk.out(spikes))
+def to_spikes(g: jax.Array, weights: jax.Array, wiring: Wiring) -> jax.Array:
+    return cu.to_spikes(threads=32 * g.size, block=1024)(struct(wiring), weights, g, jk.out(g))
 
 
-def to_weights(g: jax.Array, spikes: jax.Array, weights: jax.Array, wiring: Wiring) -> jax.Array:
-    launch = cu.to_weights(-(-g.size // 32), BLOCK)
-    return launch(struct(wiring), spikes, g, jk.out(weights, fill=0))
+def to_weights(g: jax.Array, spikes: jax.Array, wiring: Wiring, total: jax.Array) -> jax.Array:
+    return cu.to_weights(-(-g.size // 32), 256)(struct(wiring), spikes, g, jk.inout(total))
 
 
-deliver.deftranspose(to_spikes, argnum=0)
-deliver.deftranspose(to_weights, argnum=1)
+deliver.deftranspose(lambda g, _, weights, wiring: to_spikes(g, weights, wiring), argnum=0)
+deliver.deftranspose(lambda g, s, w, wiring: to_weights(g, s, wiring, jnp.zeros_like(w)), argnum=1)
 
 
-def simulate(synapses: Callable[[jax.Array], jax.Array], inputs: jax.Array) -> jax.Array:
+def network(weights: jax.Array, wiring: Wiring, inputs: jax.Array) -> jax.Array:
+    """`simulate` with `deliver`, arranged so that the weights' gradient is event-driven too.
+
+    With `deliver` alone each step of the backward scan would fill a gradient for all weights and
+    add it to a total. Here a `tally` of the weights rides through the scan, unread. Its cotangent
+    is that total, to which each step adds in place.
+    """
+    fixed = jax.lax.stop_gradient(weights)
+    return simulate(lambda s, tally: deliver_with_tally(s, fixed, wiring, tally), inputs, weights)
+
+
+@jk.op
+def deliver_with_tally(spikes: jax.Array, fixed: jax.Array, wiring: Wiring, tally: Any) -> Any:
+    return deliver(spikes, fixed, wiring), tally
+
+
+def backward(saved: Any, cotangents: Any) -> tuple[jax.Array | None, ...]:
+    (spikes, fixed, wiring), (g, total) = saved, cotangents
+    return to_spikes(g, fixed, wiring), None, None, to_weights(g, spikes, wiring, total)
+
+
+deliver_with_tally.defvjp(lambda *args: (deliver_with_tally(*args), args[:3]), backward)
+
+
+def simulate(synapses: Callable[..., Any], inputs: jax.Array, state: Any = None) -> jax.Array:
     """The spikes of leaky integrate-and-fire neurons, for inputs of shape [steps, neurons]."""
 
-    def step(voltage: jax.Array, drive: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def step(carry: Any, drive: jax.Array) -> tuple[Any, jax.Array]:
+        voltage, state = carry
         smooth = jax.nn.sigmoid(4 * (voltage - 1))  # Lends its gradient to the threshold.
         spikes = (voltage > 1).astype(smooth.dtype) + (smooth - jax.lax.stop_gradient(smooth))
-        return 0.9 * voltage * (1 - spikes) + synapses(spikes) + drive, spikes
+        currents, state = synapses(spikes, state)
+        return (0.9 * voltage * (1 - spikes) + currents + drive, state), spikes
 
-    return jax.lax.scan(step, jnp.zeros(inputs.shape[1], inputs.dtype), inputs)[1]
+    return jax.lax.scan(step, (jnp.zeros(inputs.shape[1], inputs.dtype), state), inputs)[1]
 
 
 def main() -> None:
@@ -114,12 +139,8 @@ def main() -> None:
     weights = 0.1 * random.standard_normal(targets.size, np.float32)
     inputs = jnp.array(2 * (random.random((30, neurons)) < 0.01), jnp.float32)
     deliver.check(inputs[0], weights, wiring)
-
-    def rate(weights: jax.Array) -> jax.Array:
-        return simulate(lambda spikes: deliver(spikes, weights, wiring), inputs).mean()
-
-    value, gradient = jax.jit(jax.value_and_grad(rate))(weights)
-    print(f"{value:.2%} of neurons spike in a step; {jnp.mean(gradient != 0):.0%} of weights learn")
+    rate, gradient = jax.value_and_grad(lambda w: network(w, wiring, inputs).mean())(weights)
+    print(f"{rate:.2%} of neurons spike in a step; {jnp.mean(gradient != 0):.0%} of weights learn")
 
 
 if __name__ == "__main__":

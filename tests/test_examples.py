@@ -160,25 +160,23 @@ def test_spike_delivery_stays_inside_the_synapses_whatever_the_row_starts():
         np.testing.assert_array_equal(found, [2, 41])
 
 
-def test_a_spiking_network_has_the_spikes_and_the_gradient_of_a_dense_one():
+def test_a_batch_of_spiking_networks_has_the_spikes_and_the_gradient_of_dense_ones():
     n, fan_out = 50, 8
     targets = np.random.default_rng(0).integers(n, size=n * fan_out, dtype=np.int32)
     wiring = np.arange(n + 1, dtype=np.int32) * fan_out, targets
-    weights, inputs = 0.2 * normal(n * fan_out), 0.5 * normal(12, n)
 
-    def run(product):
-        def network(weights):
-            return spiking.simulate(lambda spikes: product(spikes, weights), inputs)
-
-        return jax.jit(with_cotangents(network))(weights, normal(12, n, seed=1))
-
-    def dense(spikes, weights):
+    def dense(weights, _, inputs):
         matrix = jnp.zeros((n, n)).at[np.arange(n).repeat(fan_out), targets].add(weights)
-        return (spikes[:, None] * matrix).sum(axis=0)
+        return spiking.simulate(lambda s, _: ((s[:, None] * matrix).sum(axis=0), None), inputs)
+
+    def run(network):
+        batched = jax.vmap(lambda weights, inputs: network(weights, wiring, inputs), (None, 0))
+        args = 0.2 * normal(n * fan_out), 0.5 * normal(3, 12, n), normal(3, 12, n, seed=1)
+        return jax.jit(with_cotangents(batched))(*args)
 
     expected = run(dense)
-    assert expected[0].any() and expected[1].any()
-    assert_close(run(lambda s, w: spiking.deliver(s, w, wiring)), expected, 1e-4)
+    assert all(array.any() for array in expected)
+    assert_close(run(spiking.network), expected, 1e-4)
 
 
 def rms_norm_in_numpy(x, weight, dy, eps=1e-6):
