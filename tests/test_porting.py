@@ -71,6 +71,7 @@ def test_line_numbers_and_macros_outlive_the_host_code_around_them(extension):
 def test_the_log_lists_what_was_dropped(extension):
     log = extension.late.log
     for line in [
+        "dropped host-only includes: ATen/cuda/CUDAContext.h, cublas_v2.h, torch/extension.h",
         "util.h:4: dropped function `describe`: host code",
         "util.h:6: dropped type `Timer`: ",
         "scale.cu:18: dropped function `launch`",
@@ -110,6 +111,11 @@ HOST = "#include <torch/extension.h>\nvoid host(torch::Tensor x) {}\n"
         __device__ int f(float) { return 7; }""",
         """void init(float* x) { x[0] = rand(); }
         __device__ int f(float) { int init = 7; return init; }""",
+        """using namespace std::chrono;
+        using std::vector;
+        const std::string name = "x";
+        __device__ int f(float) {
+          int vector = 3, name = 4, size = 9; return std::min(vector + name, size); }""",
         """#ifdef _WIN32
         void a(int x) {
         #else
@@ -155,6 +161,16 @@ def test_a_faulty_kernel_among_host_code_reports_its_own_error():
     ) as caught:
         compute(["typo"], HOST + "struct Plan { at::Tensor t; };\n")
     assert "Tensor" not in str(caught.value)
+
+
+def test_host_members_alone_are_dropped():
+    before = "struct A { int v = 7; __host__ void show() {} void check() { throw v; } };"
+    assert compute(["A().v"], before) == [7]
+
+
+def test_a_type_that_holds_host_objects_is_named_when_a_kernel_needs_it():
+    with pytest.raises(jk.CompileError, match=r"line 3 of the source.*\n.*std::vector<int> v"):
+        compute(["sizeof(A)"], HOST + "struct A { std::vector<int> v; };")
 
 
 def test_a_call_of_host_code_says_that_it_was_dropped():

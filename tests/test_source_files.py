@@ -56,6 +56,10 @@ def test_a_string_may_have_a_mark_and_windows_line_ends():
     assert values(jk.Module(saved("utf-8-sig", "\r\n").decode()).k) == [13]
 
 
+def test_a_nul_from_a_python_string_that_is_not_raw_keeps_its_value():
+    assert compute(["'\0'", 'sizeof("a\0" "1")']) == [0, 4]
+
+
 def test_includes_are_found_as_nvcc_finds_them(tmp_path):
     files = {
         "src/main.cu": """

@@ -1,6 +1,7 @@
 """What stands in for the standard library, CUB, Thrust and PyTorch gives their values."""
 
 import cmath
+import concurrent.futures
 import math
 
 import jax.numpy as jnp
@@ -172,10 +173,27 @@ def test_a_packed_accessor_takes_an_array_with_its_shape():
     assert cu.rows(1, 32)(accessor, jk.out((32,))).tolist() == [5, 2] * 16
 
 
+def test_pytorchs_block_sum():
+    cu = jk.Module("""#include <ATen/native/cuda/block_reduce.cuh>
+        __global__ void k(float* y) {
+          __shared__ float partial[32];
+          float sum = at::native::cuda_utils::BlockReduceSum<float>(threadIdx.x, partial);
+          if (threadIdx.x == 0) *y = sum;
+        }""")
+    assert cu.k(1, 96)(jk.out(1)).tolist() == [sum(range(96))]
+
+
 def test_gnu_spellings_of_inline_assembly():
     before = """__device__ int seven() {
         int x; __asm__ __volatile__("mov.u32 %0, 7;" : "=r"(x)); return x; }"""
     assert compute(["seven()"], before) == [7]
+
+
+def test_threads_use_precompiled_headers_side_by_side():
+    cu = jk.Module("#include <cuda/std/complex>\nconstexpr cuda::std::complex<float> z(N, 1);")
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        results = pool.map(lambda n: cu.define(N=n).evaluate("z.real()"), range(3))
+    assert list(results) == [0, 1, 2]
 
 
 def test_kernels_that_share_cubs_precompiled_headers_keep_their_own_meaning():

@@ -43,7 +43,8 @@ def advise(
         and "token" in messages
     ):
         yield "The line has characters outside ASCII, such as curly quotes or a dash. Retype them."
-    if macro := re.search(r'identifier "([A-Z\d_]+|[A-Z][a-z]{0,3})" is undefined', messages):
+    macro = re.search(r'identifier "([A-Z\d_]+|[A-Z][a-z]{0,3})" is undefined', messages)
+    if macro and not pruner.declares(macro[1]):
         yield f'If {macro[1]} is a macro from the build, pass defines={{"{macro[1]}": ...}}.'
     if "--gpu-architecture" in messages:
         known = ", ".join(f"sm_{number}" for number in nvrtc.supported_architectures())

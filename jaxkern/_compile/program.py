@@ -176,14 +176,15 @@ class Program:
             if (not diagnostic.file or diagnostic.file in teller.files)
             and not self._is_our_doing(diagnostic)
         ]
+        skipped = sorted(filter(standins.is_host_only, self.scan.stream.foreign))
+        lines += [f"dropped host-only includes: {', '.join(skipped)}"] * bool(skipped)
         lines += [f"{file.name}:{line}: {what}" for file, line, what in self.pruner.report()]
         return "\n".join(lines)
 
     def _is_our_doing(self, diagnostic: Diagnostic) -> bool:
         """Whether it calls something unused that what we dropped may have used."""
         match = re.search(r'(\w+)(<.*>)?(\(.*)?" was (declared|set) but never', diagnostic.message)
-        declarations = self.scan.outline.declarations if self.pruner.dropped else []
-        return bool(match and any(match[1] in found.names for found in declarations))
+        return bool(match and self.pruner.dropped and self.pruner.declares(match[1]))
 
     def failure(self, result: nvrtc.Result, what: str, advice: Sequence[str] = ()) -> Exception:
         """The error to raise for a failed `result`."""

@@ -182,6 +182,8 @@ class Outline:
             found.role, found.names = Role.OTHER, []  # That was a macro's call, not a function.
         if token in _NOT_NAMES or token in _CLASS_KEYS or token in ("final", "namespace"):
             return
+        if {"using", "namespace"} <= found.words:
+            return
         if (
             "namespace" in found.words
             or following in (";", ",", "=", "[", "{", ":", "final", "__attribute__")

@@ -15,7 +15,7 @@ from jaxkern._source import blanking, standins
 from jaxkern._source.declarations import Declaration, Outline, Role
 from jaxkern._source.files import File
 from jaxkern._source.preprocess import Stream
-from jaxkern._source.tokens import words
+from jaxkern._source.tokens import join, words
 
 _HOST_CODE = "host code"
 _OTHER_KERNEL = ""
@@ -47,8 +47,10 @@ class Pruner:
         self._kernel_names = {d.qualified_name for d in self._all if d.is_kernel}
         self.dropped = {d: _HOST_CODE for d in self._all if self._is_surely_host(d)}  # with reasons
         self._drop_unused()
+        members = (member for found in self._all for member in found.members)
         self._has_host_code = (
             any(self.dropped.values())
+            or any(m.role is Role.FUNCTION and self._is_unmarked(m) for m in members)
             or any(map(standins.is_host_only, stream.foreign))
             or "cuda_tile.h" in stream.foreign  # Older compilers reject Tile code just as well.
         )
@@ -100,6 +102,10 @@ class Pruner:
                 index = member.stop
         return names.union(self._texts[index : declaration.stop])
 
+    def declares(self, name: str) -> bool:
+        """Whether the source declares the name at namespace scope."""
+        return name in self._by_name
+
     def keeps_unmarked_functions(self) -> bool:
         """Whether functions without `__device__` are left, such as `constexpr` ones and members."""
         kept = [d for d in self._all if d not in self.dropped]
@@ -128,30 +134,27 @@ class Pruner:
         parent = found.parent
         if parent is None and (found not in needed or found.is_instantiation):
             return [found]
-        # Without a data member or a virtual function, the layout changes.
-        if (
-            found.is_kernel
-            or "virtual" in found.words
-            or (parent and found.role is not Role.FUNCTION)
-        ):
-            return []
         namesakes = self._by_name.get(found.name, [])
         if parent:
             namesakes = [member for member in parent.members if member.name == found.name]
+        blames_host = re.search(_HOST_ERROR, message) or gone.intersection(message.split('"')[1::2])
+        changes_layout = parent and (found.role is not Role.FUNCTION or "virtual" in found.words)
+        if found.is_kernel or changes_layout:
+            return []
         is_one_of_several = len(namesakes) > 1 or found.name == "operator"
         if is_one_of_several and self._is_for_missing_type(found, gone, message):
             return [found]
         if not self._is_unmarked(found):
-            return []
-        blames_host = re.search(_HOST_ERROR, message) or gone.intersection(message.split('"')[1::2])
+            # A constant or an alias of the host's may seem needed only by a local variable's name.
+            is_alone = found.role is Role.OTHER and len(namesakes) == 1 and not found.on_device
+            return [found] if blames_host and is_alone else []
         if blames_host or self._is_surely_host(found):
             return [found]
         # With no other candidate left, a real use fails to compile.
-        is_implicit = found.name == "operator" or bool(
-            parent and (parent.bases or found.name == parent.name)
-        )
-        functions = [d for d in namesakes if d.role is found.role and not d.is_kernel]
-        return functions if not is_implicit and all(map(self._is_unmarked, functions)) else []
+        is_implicit = parent and (parent.bases or found.name == parent.name)
+        family = [d for d in namesakes if d.role is found.role and not d.is_kernel]
+        is_whole = not is_implicit and found.name != "operator"
+        return family if is_whole and all(map(self._is_unmarked, family)) else []
 
     def _is_for_missing_type(self, found: Declaration, gone: set[str], message: str) -> bool:
         """Whether the error is that its head has a type which no kernel here can name."""
@@ -183,7 +186,7 @@ class Pruner:
         lines = []
         for found, reason in sorted(self.dropped.items(), key=lambda item: item[0].first):
             if reason and found.parent not in self.dropped:
-                name = found.name or self._texts[found.first]
+                name = found.name or join(self._texts[found.first : found.stop - 1][:8])
                 what = f"dropped {found.role.value} `{name}`: {reason}"
                 lines.append((*self._stream.line_of(found.first), what))
         return lines

@@ -70,7 +70,7 @@ _WITH_PYTORCH = {
     **_each(FOLDER + "torch_atomics.h", "fastAtomicAdd"),
     **_each(FOLDER + "torch.h", "acc_type opmath_type AccumulateType ceil_div round_up"),
     **_each(FOLDER + "torch.h", "scalar_value_type ATenCeilDiv WARP_BALLOT WARP_SHFL WARP_SHFL_UP"),
-    **_each(FOLDER + "torch.h", "WARP_SHFL_DOWN WARP_SHFL_XOR"),
+    **_each(FOLDER + "torch.h", "WARP_SHFL_DOWN WARP_SHFL_XOR WarpReduceSum BlockReduceSum"),
     **_each(FOLDER + "torch.h", "TensorAccessor GenericPackedTensorAccessor PackedTensorAccessor"),
     **_each(FOLDER + "torch.h", "PackedTensorAccessor32 PackedTensorAccessor64"),
 }

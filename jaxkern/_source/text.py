@@ -54,7 +54,7 @@ def decode(data: bytes) -> str:
 def normalize(text: str) -> str:
     """`text` with Unix line ends, a final newline, and no marks that would end it early."""
     text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
-    text = text.rstrip("\x1a\0").replace("\0", " ")
+    text = text.rstrip("\x1a\0").replace("\0", "\\000")  # As a "\0" in a Python string meant.
     if not text.isascii():
         text = text.replace("\ufeff", "").replace("\xa0", " ").encode(errors="replace").decode()
     return text if text.endswith("\n") else text + "\n"

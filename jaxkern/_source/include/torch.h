@@ -111,6 +111,24 @@ __device__ inline unsigned WARP_BALLOT(int __vote, unsigned __mask = ~0u) {
   return __ballot_sync(__mask, __vote);
 }
 
+namespace at::native::cuda_utils {
+
+// The results are in the first thread of the warp or of the block.
+template <class _Tp> __device__ _Tp WarpReduceSum(_Tp __value) {
+  for (int __by = 16; __by; __by /= 2) __value += WARP_SHFL_DOWN(__value, __by);
+  return __value;
+}
+template <class _Tp> __device__ _Tp BlockReduceSum(_Tp __value, _Tp* __shared) {
+  __value = WarpReduceSum(__value);
+  __syncthreads();
+  if (threadIdx.x % 32 == 0) __shared[threadIdx.x / 32] = __value;
+  __syncthreads();
+  __value = threadIdx.x < blockDim.x / 32 ? __shared[threadIdx.x] : _Tp(0);
+  return threadIdx.x < 32 ? WarpReduceSum(__value) : __value;
+}
+
+}  // namespace at::native::cuda_utils
+
 namespace torch {
 using namespace at;
 }
