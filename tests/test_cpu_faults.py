@@ -34,6 +34,9 @@ FAULTS = {
     "atomicMax(const_cast<int*>(x), t);": "write to an input",
     "y[t] = ((int*)(size_t)x[0])[t];": "null pointer",
     "*(int*)(0x7f0000001000 + x[0]) = 1;": "wild pointer: 0x7f0000001000",
+    "y[t] = x[(long long)x[1] << 38];": "wild pointer",
+    """__shared__ int p[64], q[64]; p[t] = q[t] = t; __syncthreads();
+    y[t] = p[x[1] << 20] + q[x[0]];""": "in no shared variable",
     "*(int*)((-1ll << 50) * x[1]) = 1;": "wild pointer",
     "__shared__ float tile[8][4]; tile[0][t] = t; __syncthreads(); y[t] = tile[1][1];": (
         "tile[32], but `tile` has 32 elements of 4 bytes (128 bytes of shared memory)"

@@ -148,6 +148,7 @@ void Binder::BindStatement() {
   opcode_ = spelling;
   operands_ = statement_->operands;
   used_operands_ = 0;
+  Require(size() < 64);
   BindGuard();
   FindRule (*this)(*this);
   if (!modifiers_.empty()) {

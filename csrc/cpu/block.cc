@@ -43,7 +43,7 @@ Block::Block(const Launch& launch, std::function<std::string()> watch)
   auto padded = [](uint64_t size) { return (size + 31) / 32 * 32; };
   uint64_t bytes = 0;
   for (uint32_t variable : launch.program.shared) bytes += padded(size_of(variable));
-  Check(bytes < SharedVariables::Start(1) / 2, launch.name, " asks for ", bytes,
+  Check(bytes < SharedVariables::kMaxSize, launch.name, " asks for ", bytes,
         " bytes of shared memory, which no GPU has.");
   shared.resize(bytes);
   shared_variables.emplace_back();

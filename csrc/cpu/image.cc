@@ -11,8 +11,8 @@ namespace jaxkern::cpu {
 namespace {
 
 constexpr int64_t kVersion = 1;
-constexpr int64_t kMaxVariableBytes = int64_t{1} << 38;
-constexpr int64_t kMaxLocalBytes = 1 << 22;
+constexpr int64_t kMaxVariableBytes = int64_t{1} << 36;
+constexpr int64_t kMaxLocalBytes = 1 << 19;
 
 // Removes and returns what precedes the first `separator`.
 std::string_view Split(std::string_view& text, char separator) {

@@ -41,12 +41,14 @@ std::string DescribeUnmapped(const Warp& warp, Space space, uint64_t address) {
     return Concat("at ", hex, ", which is in no shared variable. Check the pointer and its index.");
   }
   if (number == 0) return Concat("through a null pointer, at address ", hex, ".");
-  if (number >= kFirstFrame && number < kFirstFrame * 2) {
+  if (number - kFirstFrame <= kMaxDepth) {
     return "of the local memory of a function that has returned.";
   }
   const std::vector<Region>& regions = warp.block.memory->regions;
-  if (number < regions.size() && regions[number].label) return "of memory that has been freed.";
-  return Concat("through a wild pointer: ", hex, " is in no argument or variable of this launch.");
+  if (number < regions.size() && regions[number].label && !regions[number].data)
+    return "of memory that has been freed.";
+  return Concat("through a wild pointer: ", hex,
+                " is in no argument or variable. Check the pointer and its index.");
 }
 
 }  // namespace
@@ -94,10 +96,12 @@ void AccessFault(const Warp& warp, int lane, const Access& access, uint64_t addr
   const char* verb = kVerbs[access.kind];
   Space space = access.address.space;
   Span span = Resolve(warp, space, address);
-  if (span.space == Space::kGeneric) {
+  int64_t offset = address - span.start;
+  int64_t reach =
+      (span.space == Space::kShared ? SharedVariables::kStagger : Regions::kStagger) / 6 * 5;
+  if (span.space == Space::kGeneric || offset < -reach || offset > int64_t(span.size) + reach) {
     warp.Fault(lane, Concat("out-of-bounds ", verb, " ", DescribeUnmapped(warp, space, address)));
   }
-  int64_t offset = address - span.start;
   std::string element = NameElement(*span.label, offset, access.element_bytes);
   std::string what =
       Concat(verb, " of ", access.bytes, access.bytes > 1 ? " bytes" : " byte", " at ", element);

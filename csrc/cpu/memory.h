@@ -11,21 +11,30 @@
 
 namespace jaxkern::cpu {
 
-// A region starts at its number shifted left, and owns the addresses nearest to that start.
+// Each region owns a window of addresses. Where it starts in there varies, so that an index that
+// is off by a large power of two does not land inside another region.
 template <int kShift>
 struct Windows {
-  static constexpr uint64_t Start(uint64_t number) { return number << kShift; }
-  static constexpr uint64_t Number(uint64_t address) { return (address + Start(1) / 2) >> kShift; }
+  static constexpr uint64_t kStagger = uint64_t{3} << (kShift - 5);
+  static constexpr uint64_t kMaxSize = 2 * kStagger;
+
+  static constexpr uint64_t Start(uint64_t number) {
+    return (number << kShift) + uint32_t(number) % 7 * kStagger;
+  }
+  static constexpr uint64_t Number(uint64_t address) {
+    return (address + (uint64_t{1} << (kShift - 2))) >> kShift;
+  }
 };
 
 using Regions = Windows<40>;
 using SharedVariables = Windows<22>;  // in 32 bits, from 1 on
-using LocalVariables = Windows<24>;   // within a frame's region
+using LocalVariables = Windows<22>;   // within a frame's region
 
 // Regions by number. The variables are followed by the buffers, and those by the heap's blocks.
 constexpr uint64_t kSharedRegion = 1, kFunctionRegion = 2, kFirstVariable = 3;
 constexpr uint64_t kFirstFrame = 1 << 22;  // and one more for each level of calls
 
+constexpr uint32_t kMaxDepth = 4096;
 constexpr uint64_t kSharedWindow = Regions::Start(kSharedRegion);
 constexpr uint64_t kMaxSharedVariables = 1022, kMaxLocalVariables = 1 << 15;
 

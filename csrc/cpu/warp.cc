@@ -16,7 +16,7 @@ namespace jaxkern::cpu {
 namespace {
 
 constexpr uint32_t kSpinsBeforeYield = 16;
-constexpr uint32_t kMaxDepth = 4096;
+
 constexpr size_t kMaxStackBytes = 64 << 20;
 
 size_t FrameBytes(const Function& function) {
