@@ -147,7 +147,7 @@ def test_a_source_past_a_limit_is_refused(before, headers, message):
 def test_a_source_past_the_size_limit_is_refused_unread(tmp_path):
     with (tmp_path / "huge.cu").open("wb") as stream:
         stream.truncate(1 << 40)
-    with pytest.raises(jk.CompileError, match=r"huge\.cu.*over the limit of 32 MiB"):
+    with pytest.raises(jk.CompileError, match=r"huge\.cu.*over the limit of 64 MiB"):
         dir(jk.Module.from_file(tmp_path / "huge.cu"))
-    with pytest.raises(jk.CompileError, match="over the limit of 32 MiB"):
-        dir(jk.Module(" " * (33 << 20)))
+    with pytest.raises(jk.CompileError, match="over the limit of 64 MiB"):
+        dir(jk.Module(" " * (65 << 20)))

@@ -8,7 +8,7 @@ import re
 
 from jaxkern._errors import CompileError
 
-MAX_SOURCE_BYTES = 32 << 20
+MAX_SOURCE_BYTES = 64 << 20
 """For a source and its own headers together."""
 
 MAX_INCLUDE_DEPTH = 200
