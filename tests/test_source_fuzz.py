@@ -51,7 +51,7 @@ def process(text):
         scan.prelude(edits, "k")
         pruner.report()
         texts = scan.texts(edits)
-        assert texts["source.cu"].count("\n") == scan.tree.main.text.count("\n")
+        assert texts[scan.tree.main.alias].count("\n") == scan.tree.main.text.count("\n")
 
 
 @SEEDED
