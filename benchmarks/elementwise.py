@@ -1,4 +1,4 @@
-"""`jk.elementwise` against XLA's own fusions, and the cost of calling an op.
+"""Elementwise functions and eager calls.
 
 The simple function is `a * x + y` over 2^27 elements, with a scalar `a`: in float32, in bfloat16,
 and with `y` broadcast along rows. Both sides move the same bytes, so times compare as bandwidths.
