@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 
 from jaxkern._compile import dtypes
 from jaxkern._compile.base import ArrayHint, DType, Hint
@@ -52,9 +52,10 @@ def check_explicit(name: str, head: Head, arguments: Sequence[Argument]) -> None
             )
 
 
-def check_complete(name: str, head: Head, given: int) -> None:
+def check_complete(name: str, head: Head, given: int, deduced: Container[str] = ()) -> None:
     """Refuses a template that lacks an argument."""
-    lacking = [s for s in (head.template or ())[given:] if s.default is None and not s.is_pack]
+    rest = (head.template or ())[given:]
+    lacking = [s for s in rest if s.default is None and not s.is_pack and s.name not in deduced]
     if lacking:
         names = ", ".join(f"`{slot.name or join(slot.type)}`" for slot in lacking)
         example = ", ".join(
@@ -100,15 +101,7 @@ def deduce(
             arguments.append(_default(scan, head, slot, arguments))
         else:
             break
-    check_complete(
-        name,
-        head._replace(
-            template=tuple(
-                s._replace(default=()) if s.name in found else s for s in head.template or ()
-            )
-        ),
-        len(arguments),
-    )
+    check_complete(name, head, len(arguments), deduced=found)
     return tuple(arguments)
 
 

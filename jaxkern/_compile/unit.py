@@ -46,11 +46,7 @@ def from_text(
             f"The source must be a str of CUDA C++, got {type(text).__name__}. Use "
             "Module.from_file for a path, and jk.load for a cubin, a fatbin or PTX."
         )
-    if (
-        len(text) < 4096
-        and re.fullmatch(r"[^\n;{}#*]+\.(cu|cuh|ptx|cubin)", text)
-        and "//" not in text
-    ):
+    if len(text) < 4096 and re.fullmatch(r"(?!.*//)[^\n;{}#*]+\.(cu|cuh|ptx|cubin)", text):
         raise ArgumentError(
             f"{text!r} is a file's name, not CUDA C++. Use Module.from_file or jk.load."
         )
@@ -84,15 +80,10 @@ def _unit(
     headers: object,
     origin: Origin | None,
 ) -> SourceUnit:
-    macros, words, texts = (
-        checked_macros(defines),
-        checked_strings("options", options),
-        checked_headers(headers),
-    )
-    folders = [
-        os.path.abspath(os.path.expanduser(f))
-        for f in checked_strings("include_dirs", include_dirs)
-    ]
+    macros, texts = checked_macros(defines), checked_headers(headers)
+    words = checked_strings("options", options)
+    given = checked_strings("include_dirs", include_dirs)
+    folders = [os.path.abspath(os.path.expanduser(folder)) for folder in given]
 
     def make() -> Source:
         flags = translate(words)
