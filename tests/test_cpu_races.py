@@ -92,6 +92,17 @@ CORRECT = {
         s[x[1]] += t; __threadfence_block(); atomicExch(s, 0); __syncthreads(); y[t] = s[1];""",
         T.sum() + 0 * T,
     ),
+    "the usual loop around atomicCAS": (
+        """s[t] = 0; __syncthreads(); int* p = s + t % 2; int old = *p, assumed;
+        do old = atomicCAS(p, assumed = old, old + t); while (old != assumed);
+        __syncthreads(); y[t] = s[0] + s[1];""",
+        T.sum() + 0 * T,
+    ),
+    "a look before an atomic": (
+        """s[t] = 0; __syncthreads(); if (t > s[3]) atomicMax(s + 3, t);
+        __syncthreads(); y[t] = s[3];""",
+        63 + 0 * T,
+    ),
     "the last to arrive": (
         """__shared__ int count; if (!t) count = 0; __syncthreads();
         s[t] = t; __threadfence_block();

@@ -57,7 +57,7 @@ uint64_t Update(Kind kind, const Type& type, uint64_t old, uint64_t x, uint64_t 
 struct Atomic {
   void operator()(Warp& w, Mask lanes) const {
     Races& races = w.block.races;
-    if (releases) races.order.Fence(w, lanes);
+    bool fenced = !releases;
     if (returns) w.Poll();
     for (int lane : Each(lanes)) {
       Target target = Locate(w, lane, access);
@@ -67,7 +67,10 @@ struct Atomic {
       uint64_t updated = Update(kind, type, old, Get(w, x, lane), Get(w, y, lane), target.space);
       races.order.Acquire(w.Thread(lane), target.address);
       WriteBytes(w, lane, target, &updated, access.bytes, Races::kStrong);
-      races.order.Publish(w.Thread(lane), target.address);
+      if (updated != old) {
+        if (!std::exchange(fenced, true)) races.order.Fence(w, lanes);
+        races.order.Publish(w.Thread(lane), target.address);
+      }
       if (!returns) continue;
       std::memcpy(w.Get<char>(result) + lane * (result.wide ? 8 : 4), &old, result.wide ? 8 : 4);
       if (target.space != Space::kGlobal) continue;

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "cpu/analysis.h"
 #include "cpu/memory.h"
 #include "cpu/warp.h"
 #include "fail.h"
@@ -72,6 +73,7 @@ void Binder::Bind(size_t routine) {
   registers_.assign(routine_->registers.size(), {});
   for (auto& spare : spare_) spare.clear();
   carry_.reset();
+  peeks_ = FindPeeks(*routine_);
   const Statement final_return{0, {}, "ret", {}};
   statement_ = &final_return;
   LayOutLocals();

@@ -63,6 +63,7 @@ class Binder {
   // The items of a vector of that length; a length of one also takes a bare operand.
   std::span<const Operand> Items(const Operand& operand, size_t count) const;
 
+  bool IsPeek() const { return peeks_[index_]; }  // see analysis.h
   bool IsPredicate(const Operand& operand) const;
   // Whether nothing reads what this statement writes to `operand`.
   bool IsUnused(const Operand& operand) const;
@@ -128,6 +129,7 @@ class Binder {
   const Routine* routine_ = nullptr;
   Function* function_ = nullptr;
   std::vector<Register> registers_;
+  std::vector<bool> peeks_;
   std::optional<Value> carry_;
   std::vector<Value> spare_[2];  // narrow and wide
 

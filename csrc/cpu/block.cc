@@ -9,7 +9,6 @@ namespace jaxkern::cpu {
 namespace {
 
 constexpr uint32_t kTicksBetweenWatches = 256;
-constexpr uint64_t kRepeatsBeforeStall = 64;
 
 Launch::Dim3 Unravel(uint64_t index, const Launch::Dim3& sizes) {
   return {uint32_t(index % sizes[0]), uint32_t(index / sizes[0] % sizes[1]),
@@ -72,12 +71,12 @@ void Block::Start(Memory& example, uint64_t number) {
   for (Warp& warp : warps_) warp.Start();
 }
 
-bool Block::Run() {
+bool Block::Run(uint64_t patience) {
   while (live_warps_) {
     bool ran = false;
     for (Warp& warp : warps_) ran |= warp.Run();
     if (!ran) Deadlock();
-    if (repeats_ >= kRepeatsBeforeStall && live_warps_) {
+    if (repeats_ >= patience && live_warps_) {
       repeats_ = 0;
       return false;
     }

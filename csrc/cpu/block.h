@@ -25,8 +25,9 @@ class Block {
   Block(const Block&) = delete;
 
   void Start(Memory& memory, uint64_t index);
-  // Returns true when the block has ended, and false if it seems to wait for another block.
-  bool Run();
+  // Returns true when the block has ended, and false if it seems to wait for another block: it
+  // has read one value from one address `patience` times.
+  bool Run(uint64_t patience);
 
   // Counts a backward branch or a call.
   void Tick(const Warp& warp, Mask lanes) {

@@ -170,8 +170,8 @@ T Extreme(T x, T y) {
   using Bits = Lane<T>;
   Bits a = ToLane(x), b = ToLane(y);
   T tie = FromLane<T>(kMax ? a & b : a | b);
-  T result = x == y ? tie : (kMax ? x > y : x < y) | (y != y) ? x : y;
-  return Canonical((x != x) & (y != y) ? x + y : result);
+  T result = x == y ? tie : ((kMax ? x > y : x < y) | (y != y)) ? x : y;
+  return Canonical(((x != x) & (y != y)) ? x + y : result);
 }
 
 template <bool kMax>
@@ -179,11 +179,11 @@ void BindExtreme(Binder& b) {
   Type type = TakeFloat(b);
   bool keeps_nan = b.Take("NaN"), xor_sign = b.Take("xorsign"), magnitudes = b.Take("abs");
   b.Require(xor_sign == magnitudes);
-  Operation operation = keeps_nan
-                            ? Simd([](float x, float y) {
-                                return (x != x) | (y != y) ? Canonical(x + y) : Extreme<kMax>(x, y);
-                              })
-                            : BOTH(type.wide(), Simd([](T x, T y) { return Extreme<kMax>(x, y); }));
+  Operation operation =
+      keeps_nan ? Simd([](float x, float y) {
+        return ((x != x) | (y != y)) ? Canonical(x + y) : Extreme<kMax>(x, y);
+      })
+                : BOTH(type.wide(), Simd([](T x, T y) { return Extreme<kMax>(x, y); }));
   Elementwise(b, type, b.size() == 4 ? 3 : 2, b.Take("ftz"), [&](const std::vector<Value>& x) {
     if (!xor_sign) {
       Value result = b.Apply(operation, {x[0], x[1]});

@@ -16,6 +16,8 @@ namespace {
 
 constexpr double kSecondsAlone = 2e-4;  // shorter launches are not worth waking other threads
 constexpr uint64_t kChunksPerThread = 16;
+// A block that runs alone is more likely to be checking a flag as it works than to be waiting.
+constexpr uint64_t kPatienceAlone = 1 << 15, kPatience = 64;
 // More than any GPU keeps resident.
 constexpr size_t kMaxResidentThreads = 1 << 19, kMaxResidentBlocks = 8192;
 
@@ -117,7 +119,7 @@ class Queue::Worker {
   bool RunResident(size_t& resident) {
     size_t waiting = 0;
     for (size_t i = 0; i < resident; ++i) {
-      if (!blocks_[i]->Run()) {
+      if (!blocks_[i]->Run(resident == 1 ? kPatienceAlone : kPatience)) {
         std::swap(blocks_[i], blocks_[waiting++]);
         continue;
       }

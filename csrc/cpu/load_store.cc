@@ -181,7 +181,7 @@ void BindTransfer(Binder& b) {
   Space space = b.TakeSpace();
   if (loads) b.Take("nc");
   b.TakeCacheHints();
-  t.order.strong |= loads && b.Take("cv");
+  t.order.strong |= loads && (b.Take("cv") || b.IsPeek());
   t.count = b.TakeVector();
   Type type = b.TakeType({"b8", "b16", "b32", "b64", "u8", "u16", "u32", "u64", "s8", "s16", "s32",
                           "s64", "f32", "f64"});
@@ -211,6 +211,12 @@ void BindPrefetch(Binder& b) {
   b[0];
 }
 
+// applypriority and discard, which leaves the bytes undefined.
+void BindCacheLine(Binder& b) {
+  BindPrefetch(b);
+  b[1];
+}
+
 void BindCreatePolicy(Binder& b) {
   b.TakeOne({"fractional", "range", "cvt"});
   b.TakeOne({"global", "L2"});
@@ -222,9 +228,14 @@ void BindCreatePolicy(Binder& b) {
 }  // namespace
 
 Rules LoadStoreRules() {
-  return {{"ld", BindTransfer},        {"ldu", BindTransfer},
-          {"st", BindTransfer},        {"prefetch", BindPrefetch},
-          {"prefetchu", BindPrefetch}, {"createpolicy", BindCreatePolicy}};
+  return {{"ld", BindTransfer},
+          {"ldu", BindTransfer},
+          {"st", BindTransfer},
+          {"prefetch", BindPrefetch},
+          {"prefetchu", BindPrefetch},
+          {"createpolicy", BindCreatePolicy},
+          {"applypriority", BindCacheLine},
+          {"discard", BindCacheLine}};
 }
 
 }  // namespace jaxkern::cpu

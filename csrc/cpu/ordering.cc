@@ -62,9 +62,11 @@ Ordering::SharedClock Ordering::Release(uint32_t warp, Mask lanes) {
 
 Ordering::SharedClock Ordering::Latest(const SharedClock& a, const SharedClock& b) {
   if (!a || !b || a == b) return a ? a : b;
+  if (a == last_join_[0] && b == last_join_[1]) return last_join_[2];
   auto latest = std::make_shared<Clock>(*a);
   for (size_t i = 0; i < b->size(); ++i) (*latest)[i] = std::max((*a)[i], (*b)[i]);
-  return *latest == *a ? a : *latest == *b ? b : latest;
+  last_join_ = {a, b, *latest == *a ? a : *latest == *b ? b : latest};
+  return last_join_[2];
 }
 
 void Ordering::Join(const Warp& warp, Mask lanes) {

@@ -47,13 +47,14 @@ class Ordering {
   void AddKnowledge(Clock& clock, uint32_t warp, Mask lanes) const;
   std::shared_ptr<Clock> NewClock();
   SharedClock Release(uint32_t warp, Mask lanes);
-  static SharedClock Latest(const SharedClock& a, const SharedClock& b);
+  SharedClock Latest(const SharedClock& a, const SharedClock& b);
 
   uint32_t time_ = 0, block_time_ = 0, warp_times_[kLanes] = {};
   bool touched_ = false, has_clocks_ = false;
   std::vector<SharedClock> clocks_, fenced_;  // by thread
   std::unordered_map<uint64_t, SharedClock> published_;
   SharedClock arrivals_[16];
+  std::array<SharedClock, 3> last_join_;  // the lanes of a warp tend to ask for the same one
 };
 
 }  // namespace jaxkern::cpu

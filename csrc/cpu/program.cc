@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "cpu/analysis.h"
 #include "cpu/binder.h"
-#include "cpu/independence.h"
 #include "cpu/memory.h"
 #include "cpu/refusal.h"
 #include "cpu/rounding.h"
