@@ -1,4 +1,8 @@
-"""A copy and a transpose through TMA, against the same cubin launched through the driver."""
+"""TMA.
+
+A copy and a transpose with TMA loads and stores, against the same cubin launched through the
+driver on a stream of its own, with descriptors that are made once.
+"""
 
 from __future__ import annotations
 
