@@ -64,12 +64,16 @@ void ForEachSpan(const Warp& warp, const Access& access, Mask lanes, Visit visit
     }
     alignas(64) Bits offsets[kLanes];
     Bits findings = 0, step = access.bytes, start = own - first * step, expected = start;
-    JAXKERN_INDEPENDENT
-    for (int i = 0; i < kLanes; ++i, expected += step) {
-      Bits idle = -Bits((group & kLaneBits[i]) == 0);
-      Bits offset = offsets[i] = ((bases[i] + shift) & ~idle) | (own & idle);
-      findings |= (-Bits(outside(offset)) & kOutside) | (-Bits(offset != own) & kDiffers) |
-                  (-Bits(offset != expected) & ~idle & kSkips);
+    if (access.address.base.bank == Value::kConstant || std::has_single_bit(group)) {
+      for (Bits& offset : offsets) offset = own;
+    } else {
+      JAXKERN_INDEPENDENT
+      for (int i = 0; i < kLanes; ++i, expected += step) {
+        Bits idle = -Bits((group & kLaneBits[i]) == 0);
+        Bits offset = offsets[i] = ((bases[i] + shift) & ~idle) | (own & idle);
+        findings |= (-Bits(outside(offset)) & kOutside) | (-Bits(offset != own) & kDiffers) |
+                    (-Bits(offset != expected) & ~idle & kSkips);
+      }
     }
     if (findings & kOutside) [[unlikely]] {
       group &= ~Where([&](int i) { return outside(offsets[i]); });

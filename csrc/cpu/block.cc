@@ -32,6 +32,7 @@ std::string NameExample(int64_t example, const std::vector<int64_t>& batch) {
 
 Block::Block(const Launch& launch, std::function<std::string()> watch)
     : launch(launch), races(*this), watch_(std::move(watch)) {
+  warps_.reserve((launch.Threads() + kLanes - 1) / kLanes);
   for (uint32_t warp = 0; warp * kLanes < launch.Threads(); ++warp) {
     warps_.emplace_back(*this, warp);
   }
@@ -108,28 +109,18 @@ bool Block::Arrive(Warp& warp, int lane, uint32_t id, uint32_t threads, bool wai
                       kBarriers - 1, ", and count threads in multiples of ", kLanes, "."));
   }
   Barrier& barrier = barriers_[id];
-  barrier.expected = threads / kLanes == warps_.size() ? 0 : threads / kLanes;
-  barrier.arrived |= Mask{1} << warp.index;
-  barrier.waiting |= Mask{waits} << warp.index;
-  barrier.tally.threads += warp.alive() == kAllLanes ? kLanes : std::popcount(warp.alive());
+  barrier.passed_by |= !waits;
+  barrier.tally.threads += std::popcount(warp.alive());
   barrier.tally.votes += votes;
-  ++barrier.warps;
-  ++at_barriers_;
+
   // What a waiting warp knows is gathered when it passes, if that is needed at all.
   if (!waits) races.order.Arrive(warp, id);
-  return TryBarrier(barrier) || !waits;
+  uint32_t expected = threads / kLanes == warps_.size() ? 0 : threads / kLanes;
+  return Enter(barrier, warp, expected, waits) || !waits;
 }
 
-inline bool Block::TryBarrier(Barrier& barrier) {
-  if (!barrier.warps || barrier.warps < (barrier.expected ? barrier.expected : live_warps_)) {
-    return false;
-  }
-  Open(barrier);
-  return true;
-}
-
-[[gnu::noinline]] void Block::Open(Barrier& barrier) {
-  if (barrier.waiting == barrier.arrived && barrier.warps == live_warps_) {
+void Block::Open(Barrier& barrier) {
+  if (!barrier.passed_by && barrier.warps == live_warps_) {
     races.Forget();
   } else {
     races.order.Pass(&barrier - barriers_, barrier.waiting);

@@ -1,7 +1,7 @@
 // A thread block: its warps, shared memory and barriers. One object runs many blocks in turn.
 #pragma once
 
-#include <deque>
+#include <vector>
 
 #include "cpu/launch.h"
 #include "cpu/races.h"
@@ -41,6 +41,8 @@ class Block {
   // A whole warp comes to a barrier, with the number of its lanes that vote true. `threads` is
   // zero for the whole block. Returns whether the warp can go on at once.
   bool Arrive(Warp& warp, int lane, uint32_t id, uint32_t threads, bool waits, uint32_t votes);
+  // The same for a plain __syncthreads().
+  bool Synchronise(const Warp& warp) { return Enter(barriers_[0], warp, 0, true); }
   void Retire();  // a warp has ended
 
   // Of the last barrier that a warp passed: the threads that came, and those that voted true.
@@ -66,19 +68,31 @@ class Block {
 
  private:
   struct Barrier {
-    Mask arrived = 0, waiting = 0;  // sets of warps
+    Mask waiting = 0;        // a set of warps
+    bool passed_by = false;  // a warp has arrived without waiting
     uint32_t warps = 0, expected = 0;
     Tally tally;
   };
 
   void Watch(const Warp& warp, Mask lanes);
-  bool TryBarrier(Barrier& barrier);
+  bool Enter(Barrier& barrier, const Warp& warp, uint32_t expected, bool waits) {
+    barrier.expected = expected;
+    barrier.waiting |= Mask{waits} << warp.index;
+    ++barrier.warps;
+    ++at_barriers_;
+    return TryBarrier(barrier);
+  }
+  bool TryBarrier(Barrier& barrier) {
+    if (barrier.warps < (barrier.expected ? barrier.expected : live_warps_)) return false;
+    Open(barrier);
+    return true;
+  }
   void Open(Barrier& barrier);
   [[noreturn]] void Deadlock() const;
 
   std::function<std::string()> watch_;
   uint32_t fuel_ = 1;
-  std::deque<Warp> warps_;
+  std::vector<Warp> warps_;
   uint32_t live_warps_ = 0, at_barriers_ = 0;
   Barrier barriers_[kBarriers];
   Tally tallies_[kLanes];

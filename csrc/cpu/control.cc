@@ -139,12 +139,13 @@ void BindBarrier(Binder& b) {
         return w.block.Arrive(w, lane, x.in[0][lane], x.in[1][lane], waits, std::popcount(votes));
       }};
   if (reduces) meeting.inputs.push_back(b.Read(b.size() - 1, kPred));
-  b.Emit([=](Warp& w, Mask lanes) {
-    if (reduces || lanes != w.alive()) return w.Meet(lanes, meeting);
-    int lane = First(lanes);
-    uint32_t number = w.Get(meeting.inputs[0])[lane], threads = w.Get(meeting.inputs[1])[lane];
-    if (!w.block.Arrive(w, lane, number, threads, waits, 0)) w.Hold(lanes, meeting);
-  });
+  if (id.kind == Operand::kInteger && id.value == 0 && form == 0 && !counted) {
+    return b.Emit([=](Warp& w, Mask lanes) {
+      if (lanes != w.alive()) return w.Meet(lanes, meeting);
+      if (!w.block.Synchronise(w)) w.Hold(lanes, meeting);
+    });
+  }
+  b.Emit([=](Warp& w, Mask lanes) { w.Meet(lanes, meeting); });
   if (!reduces) return;
   int operation = b.NeedOne({"popc", "and", "or"});
   Value result = b.Output(b[0], b.TakeType({operation ? "pred" : "u32"}));

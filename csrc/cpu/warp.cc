@@ -52,7 +52,9 @@ bool HasWideVectors() {
 
 Warp::Warp(Block& block, uint32_t index) : block(block), index(index) {
   const Program& program = block.launch.program;
+  execute_ = Fast<&Warp::Execute>();
   steps_ = program.steps.data();
+  end_ = steps_ + program.steps.size();
   banks_[Value::kConstant] =
       reinterpret_cast<std::byte*>(const_cast<Row*>(program.constants.data()));
 }
@@ -76,13 +78,8 @@ void Warp::Start() {
   for (const Action& action : program.prologue) action(*this, kAllLanes);
 }
 
-bool Warp::Run() {
-  static const auto execute = Fast<&Warp::Execute>();
-  return execute(*this);
-}
-
 // Makes the deepest and then lowest path the running one, with all that are at the same step.
-bool Warp::Pick() {
+inline bool Warp::Pick() {
   const Path* best = nullptr;
   for (const Path& path : Paths()) {
     if (path.state != Path::kReady) continue;
@@ -94,7 +91,7 @@ bool Warp::Pick() {
   if (!best) return false;
   Enter(best->frame);
   step_ = best->next;
-  stop_ = steps_ + block.launch.program.steps.size();
+  stop_ = end_;
   if (path_count_ == 1) {
     active_ = best->lanes;
     path_count_ = 0;

@@ -60,7 +60,7 @@ class Warp {
 
   void Start();
   // Runs until every lane has exited, waits or has yielded. Returns whether any lane ran.
-  bool Run();
+  bool Run() { return execute_(*this); }
 
   template <class T = uint32_t>
   T* Get(Value value) const {
@@ -139,8 +139,9 @@ class Warp {
   void TryMeeting(const Meeting& meeting, Mask members);
 
   std::byte* banks_[3];
+  bool (*execute_)(Warp&);
   std::vector<Row> invariants_;
-  const Step* steps_;
+  const Step *steps_, *end_;
 
   // The running path, and the step where another one waits to join it.
   Mask active_ = 0;
