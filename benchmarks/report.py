@@ -28,7 +28,9 @@ def print_section(topic: str) -> None:
         print(f"Skipped {topic}: it needs a GPU.", file=sys.stderr)
         return
     title, method = re.split(r"\.(?:\s+|$)", inspect.getdoc(module), maxsplit=1)
-    rows = list(module.run())
+    if not (rows := list(module.run())):
+        print(f"Skipped {topic}: this machine lacks what it measures.", file=sys.stderr)
+        return
     paragraphs = [textwrap.fill(" ".join(text.split()), 110) for text in method.split("\n\n")]
     print(f"\n## {title}", *filter(None, paragraphs), sep="\n\n")
     print(f"\n`python -m benchmarks {topic}`, on {_hardware()}, with jax {jax.__version__}:\n")

@@ -1,6 +1,8 @@
-"""The tuned Tile matmul of examples/tile_matmul.py against `jnp.dot`.
+"""Tile matmul.
 
-Without the Tile toolchain it takes the cubins that scripts/prebuild_tile.py has built elsewhere.
+`jk.tune` chooses among the configurations of examples/tile_matmul.py, checking each against
+`jnp.dot`. Without the Tile toolchain, it takes the cubins that scripts/prebuild_tile.py has built
+on another machine.
 """
 
 from __future__ import annotations

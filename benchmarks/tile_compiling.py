@@ -1,4 +1,8 @@
-"""From Tile C++ to a cubin, against `nvcc -tilecubin`. It needs the extra `tile`, and no GPU."""
+"""Compiling Tile kernels.
+
+From source to a cubin for sm_90, with no cache, against the nvcc of the same CUDA version. Medians
+of five turns. It needs the extra `tile`, and no GPU.
+"""
 
 from __future__ import annotations
 
@@ -17,7 +21,7 @@ from jaxkern._compile import toolchain
 from scripts import prebuild_tile
 
 NEEDS = "cpu"
-ROUNDS = 3
+ROUNDS = 5
 
 _ADD, _, _ = prebuild_tile.SOURCE.partition("template")
 _MATMUL = "matmul<__nv_bfloat16, 128, 128, 64, 1, 1>"

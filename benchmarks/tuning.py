@@ -1,4 +1,9 @@
-"""`jk.tune` on 48 configurations of a float32 matmul, against trying them one after another."""
+"""Tuning.
+
+`jk.tune` searches 48 configurations of a 2048^3 float32 matmul with empty caches. The rival
+compiles each with `jax.jit` and times it for about 10 ms. The pick is then judged in a longer race
+of all 48.
+"""
 
 from __future__ import annotations
 
