@@ -55,7 +55,8 @@ void ForEachSpan(const Warp& warp, const Access& access, Mask lanes, Visit visit
   for (Mask group = lanes; lanes;) {
     int first = First(group);
     Bits address = bases[first] + Bits(access.address.offset);
-    const Span span = Resolve(warp, access.address.space, address);
+    const Span span =
+        Resolve(warp, sizeof(Bits) == 4 ? Space::kShared : access.address.space, address);
     Bits shift = access.address.offset - span.start, own = address - span.start;
     Bits last = span.size - access.bytes, misalignment = access.alignment - 1;
     auto outside = [&](Bits offset) { return (offset > last) | ((offset & misalignment) != 0); };

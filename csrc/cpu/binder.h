@@ -94,7 +94,6 @@ class Binder {
 
   const Image& image;
   Program& program;
-  const Function& function() const { return *function_; }
 
  private:
   struct Register {

@@ -74,9 +74,7 @@ void Block::Start(Memory& example, uint64_t number) {
 
 bool Block::Run(uint64_t patience) {
   while (live_warps_) {
-    bool ran = false;
-    for (Warp& warp : warps_) ran |= warp.Run();
-    if (!ran) Deadlock();
+    if (!Warp::TakeTurns(warps_)) Deadlock();
     if (repeats_ >= patience && live_warps_) {
       repeats_ = 0;
       return false;

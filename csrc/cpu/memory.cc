@@ -12,6 +12,14 @@ namespace {
 
 const Label kLocalLabel{"", "local memory", 16};
 
+void FillWithPoison(char* data, size_t bytes) {
+  for (; bytes >= sizeof(Row); data += sizeof(Row), bytes -= sizeof(Row)) {
+    JAXKERN_INDEPENDENT
+    for (int i = 0; i < kLanes; ++i) std::memcpy(data + 4 * i, &kPoison, 4);
+  }
+  for (size_t i = 0; i < bytes; ++i) data[i] = kPoison >> i % 4 * 8;
+}
+
 const char* NameSpace(Space space) {
   constexpr const char* kNames[] = {"generic", "global", "constant",
                                     "shared",  "local",  "parameter"};
@@ -61,15 +69,8 @@ Region& Memory::Allocate(uint64_t size, Space space, bool writable, const Label*
 }
 
 void Poison(void* data, size_t bytes) {
-  static constexpr auto kPattern = [] {
-    std::array<uint32_t, 1024> words{};
-    words.fill(kPoison);
-    return words;
-  }();
-  for (size_t at = 0; at < bytes; at += sizeof kPattern) {
-    std::copy_n(reinterpret_cast<const char*>(kPattern.data()),
-                std::min(bytes - at, sizeof kPattern), static_cast<char*>(data) + at);
-  }
+  static const auto fill = Fast<&FillWithPoison>();
+  fill(static_cast<char*>(data), bytes);
 }
 
 Span ResolveLocal(const Warp& warp, uint64_t depth, uint64_t address) {

@@ -87,6 +87,7 @@ inline void Races::NoteRead(size_t cell, Stamp now) {
   reads_[cell] = now;
 }
 
+template <bool kWrites>
 bool Races::TryTogether(Races& races, const Touch& touch, Stamp first, const char* values) {
   size_t cell = (touch.base + touch.offsets[0]) / 4;
   Stamp* __restrict writes = &races.writes_[cell];
@@ -94,7 +95,7 @@ bool Races::TryTogether(Races& races, const Touch& touch, Stamp first, const cha
   Stamp* __restrict others = &races.other_reads_[cell];
   Stamp floor = races.Floor();
   const char* old = races.block_.shared.data() + 4 * cell;
-  if (!values) values = old;
+
   alignas(64) Stamp changes[kLanes];
   Stamp suspect = 0;
   Mask lanes = touch.lanes;
@@ -104,16 +105,17 @@ bool Races::TryTogether(Races& races, const Touch& touch, Stamp first, const cha
       return -Stamp(stamp >= floor) & (stamp ^ (first + i)) & kThread;
     };
     Stamp active = -Stamp((lanes & kLaneBits[i]) != 0);
-    changes[i] = active & -Stamp(Peek<uint32_t>(old + 4 * i) != Peek<uint32_t>(values + 4 * i));
+    changes[i] =
+        active & -Stamp(kWrites && Peek<uint32_t>(old + 4 * i) != Peek<uint32_t>(values + 4 * i));
     suspect |= (active & (foreign(writes[i]) | -Stamp(writes[i] >= kInFlight))) |
                (changes[i] & (foreign(reads[i]) | foreign(others[i])));
   }
   if (suspect) return false;
   JAXKERN_INDEPENDENT
   for (int i = 0; i < kLanes; ++i) {
-    bool observes = lanes & kLaneBits[i] & ~changes[i];
-    Stamp now = first + i;
-    writes[i] = (now & changes[i]) | (writes[i] & ~changes[i]);
+    Stamp now = first + i, changed = kWrites ? changes[i] : 0;
+    bool observes = lanes & kLaneBits[i] & ~changed;
+    if (kWrites) writes[i] = (now & changed) | (writes[i] & ~changed);
     others[i] = Choose(observes & Keeps(reads[i], others[i], now, floor), reads[i], others[i]);
     reads[i] = Choose(observes, now, reads[i]);
   }
@@ -121,7 +123,7 @@ bool Races::TryTogether(Races& races, const Touch& touch, Stamp first, const cha
 }
 
 void Races::NoteListedReads() {
-  static const auto together = Fast<&TryTogether>();
+  static const auto together = Fast<&TryTogether<false>>();
   for (ListedRead& read : std::span(listed_).first(std::exchange(listed_count_, 0))) {
     Touch& touch = read.touch;
     touch.offsets = read.offsets;
@@ -186,7 +188,7 @@ void Races::Write(const Warp& warp, int lane, uint32_t offset, uint32_t bytes, K
 }
 
 void Races::CheckReads(const Warp& warp, const Touch& touch, Stamp first) {
-  static const auto together = Fast<&TryTogether>();
+  static const auto together = Fast<&TryTogether<false>>();
   if (InWords(touch) && together(*this, touch, first, nullptr)) return;
   for (int lane : Each(touch.lanes)) {
     CheckRead(warp, touch.base + touch.offsets[lane], touch.bytes, first + lane);
@@ -194,14 +196,13 @@ void Races::CheckReads(const Warp& warp, const Touch& touch, Stamp first) {
 }
 
 void Races::WriteAll(const Warp& warp, const Touch& touch, const char* values) {
-  static const auto together = Fast<&TryTogether>();
+  static const auto together = Fast<&TryTogether<true>>();
   char* memory = block_.shared.data() + touch.base;
-  Stamp first = enabled() ? Now(warp, touch.kind) : 0;
+  if (!enabled()) return;
+  Stamp first = Now(warp, touch.kind);
   if (listed_count_) NoteListedReads();
   written_ = true;
-  if (!enabled() || (InWords(touch) && together(*this, touch, first, values))) {
-    return;
-  }
+  if (InWords(touch) && together(*this, touch, first, values)) return;
   for (int lane : Each(touch.lanes)) {
     const char* value = values + lane * touch.bytes;
     CheckWrite(warp, touch.base + touch.offsets[lane], touch.bytes, first + lane, value);

@@ -75,6 +75,7 @@ class Races {
   void CheckRead(const Warp& warp, uint32_t offset, uint32_t bytes, Stamp now);
   void CheckWrite(const Warp& warp, uint32_t offset, uint32_t bytes, Stamp now, const char* value);
   // Handles consecutive words at once, unless another thread has touched one that matters.
+  template <bool kWrites>
   static bool TryTogether(Races& races, const Touch& touch, Stamp first, const char* values);
   [[noreturn]] void Report(const Warp& warp, size_t cell, Stamp earlier, bool earlier_wrote,
                            Stamp now, bool writes) const;

@@ -52,7 +52,7 @@ bool HasWideVectors() {
 
 Warp::Warp(Block& block, uint32_t index) : block(block), index(index) {
   const Program& program = block.launch.program;
-  execute_ = Fast<&Warp::Execute>();
+
   steps_ = program.steps.data();
   end_ = steps_ + program.steps.size();
   banks_[Value::kConstant] =
@@ -116,12 +116,19 @@ void Warp::Enter(Frame* frame) {
   banks_[Value::kFrame] = reinterpret_cast<std::byte*>(frame->registers.data());
 }
 
-bool Warp::Execute(Warp& warp) {
-  for (Path& path : warp.Paths()) {
-    if (path.state == Path::kYielded) path.state = Path::kReady;
-  }
+bool Warp::TakeTurns(std::span<Warp> warps) {
+  static const auto execute = Fast<&Warp::Execute>();
+  return execute(warps);
+}
+
+bool Warp::Execute(std::span<Warp> warps) {
   bool ran = false;
-  for (; warp.Pick(); ran = true) warp.RunPath();
+  for (Warp& warp : warps) {
+    for (Path& path : warp.Paths()) {
+      if (path.state == Path::kYielded) path.state = Path::kReady;
+    }
+    for (; warp.Pick(); ran = true) warp.RunPath();
+  }
   return ran;
 }
 

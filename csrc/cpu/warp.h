@@ -59,8 +59,8 @@ class Warp {
   Warp(Block& block, uint32_t index);
 
   void Start();
-  // Runs until every lane has exited, waits or has yielded. Returns whether any lane ran.
-  bool Run() { return execute_(*this); }
+  // Runs each warp until its lanes have exited, wait or have yielded. Returns whether any ran.
+  static bool TakeTurns(std::span<Warp> warps);
 
   template <class T = uint32_t>
   T* Get(Value value) const {
@@ -119,7 +119,7 @@ class Warp {
   const uint32_t index;
 
  private:
-  static bool Execute(Warp& warp);
+  static bool Execute(std::span<Warp> warps);
   void RunPath();
   void Compute(const Step& step, Mask lanes);
   std::span<Path> Paths() { return {paths_, path_count_}; }
@@ -139,7 +139,7 @@ class Warp {
   void TryMeeting(const Meeting& meeting, Mask members);
 
   std::byte* banks_[3];
-  bool (*execute_)(Warp&);
+
   std::vector<Row> invariants_;
   const Step *steps_, *end_;
 
