@@ -83,7 +83,8 @@ def timed(function: Callable[..., Any], *args: Any, **kwargs: Any) -> tuple[floa
 
 
 def run() -> Iterator[Row]:
-    a, b = jax.random.normal(jax.random.key(0), (2, SIZE, SIZE))
+    left, right = np.random.default_rng(0).standard_normal((2, SIZE, SIZE), np.float32)
+    a, b = jnp.asarray(left), jnp.asarray(right)
     configs = [dict(zip(CHOICES, v, strict=True)) for v in itertools.product(*CHOICES.values())]
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -95,7 +96,7 @@ def run() -> Iterator[Row]:
         serial, calls = timed(one_by_one, configs, a, b)
     careful = race(*calls, rounds=7, seconds=0.005)
     pick = configs.index(tuning.best)
-    np.testing.assert_allclose(calls[pick](), jnp.dot(a, b, precision="highest"), atol=1e-2)
+    np.testing.assert_allclose(calls[pick](), left @ right, atol=1e-2)
     yield Row("Tuning 48 matmuls, cold", cold, "one after another", serial, target=3)
     yield Row("Tuning 48 matmuls again", again, "one after another", serial)
     yield Row("The tuner's pick", careful[pick], "exhaustive timing's", min(careful), 1 / 1.03)
