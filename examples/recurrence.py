@@ -13,15 +13,17 @@ import jaxkern as jk
 
 cu = jk.Module(r"""
 // A thread loads this many steps before it uses one, to keep enough loads in flight.
+// Threads share nothing. The barriers only keep a block at one step, which memory serves faster.
 constexpr int kChunk = 8;
 
 __global__ void forward(const float* a, const float* b, float* h,
                         size_t batch, int steps, size_t width) {
   size_t channel = size_t(blockIdx.x) * blockDim.x + threadIdx.x;
-  if (channel >= batch * width) return;
   size_t i = channel / width * steps * width + channel % width;
   float state = 0;
   for (int left = steps; left > 0; left -= kChunk, i += kChunk * width) {
+    __syncthreads();
+    if (channel >= batch * width) continue;
     float as[kChunk], bs[kChunk];
 #pragma unroll
     for (int k = 0; k < kChunk; ++k)
@@ -36,10 +38,11 @@ __global__ void forward(const float* a, const float* b, float* h,
 __global__ void backward(const float* a, const float* h, const float* dh, float* da, float* db,
                          size_t batch, int steps, size_t width) {
   size_t channel = size_t(blockIdx.x) * blockDim.x + threadIdx.x;
-  if (channel >= batch * width) return;
   size_t i = (channel / width * steps + steps - 1) * width + channel % width;
   float carry = 0;
   for (int left = steps; left > 0; left -= kChunk, i -= kChunk * width) {
+    __syncthreads();
+    if (channel >= batch * width) continue;
     float as[kChunk], dhs[kChunk], before[kChunk];
 #pragma unroll
     for (int k = 0; k < kChunk; ++k) {
@@ -58,7 +61,7 @@ __global__ void backward(const float* a, const float* h, const float* dh, float*
 }
 """)
 
-BLOCK = 128
+BLOCK = 512
 
 
 def reference(a: jax.Array, b: jax.Array) -> jax.Array:

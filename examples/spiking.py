@@ -23,7 +23,7 @@ struct Wiring { const int *starts, *targets; int neurons, synapses; };
 template <class F>
 __device__ void for_row(Wiring w, int row, unsigned thread, unsigned threads, F f) {
   unsigned end = max(min(w.starts[row + 1], w.synapses), 0);
-#pragma unroll 4
+#pragma unroll 1
   for (unsigned k = max(w.starts[row], 0) + thread; k < end; k += threads)
     if (unsigned target = __ldcg(&w.targets[k]); target < w.neurons) f(k, target);
 }
