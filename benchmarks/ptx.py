@@ -1,4 +1,8 @@
-"""Reading and rewriting PTX takes linear time: 10 MB beside ten times the time for 1 MB."""
+"""Large PTX.
+
+The CPU time to parse 10 MB of generated PTX and rewrite it for vmap, beside ten times that for
+1 MB. Linear time gives a ratio near 1.
+"""
 
 import time
 from collections.abc import Iterator

@@ -48,14 +48,15 @@ Operation SourceLane() {
   });
 }
 
-// What a lane reads from one that takes no part is undefined, so it is poison.
+// What a lane reads from one that takes no part is undefined. GPUs give zero, and widely copied
+// reductions rely on that.
 void Shuffle(Mask lanes, Exchange& x) {
   const uint32_t *values = x.in[0], *sources = x.in[1];
   uint32_t* __restrict out = x.out;
 #pragma GCC unroll 8
   for (int lane = 0; lane < kLanes; ++lane) out[lane] = values[sources[lane] % kLanes];
   for (int lane : Each(lanes == kAllLanes ? 0 : lanes)) {
-    if (!(lanes >> sources[lane] % kLanes & 1)) out[lane] = kPoison;
+    if (!(lanes >> sources[lane] % kLanes & 1)) out[lane] = 0;
   }
 }
 

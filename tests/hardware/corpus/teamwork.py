@@ -259,3 +259,27 @@ __global__ void last_block_sums(const int* x, volatile int* partial, unsigned* a
 def last_block_sums(rng):
     x = integers(rng, 7, 64)
     return [x, Out(x.sum(1, np.int32)), zeroed(np.uint32([0])), zeroed(np.int32([x.sum()]))]
+
+
+@kernel(
+    r"""
+__device__ int warp_sum(unsigned mask, int v) {
+  for (int d = 16; d; d /= 2) v += __shfl_down_sync(mask, v, d);
+  return v;
+}
+__global__ void partial_warp_sum(const int* x, int* y) {
+  __shared__ int partial[4];
+  int v = warp_sum(~0u, x[threadIdx.x]);
+  if (threadIdx.x % 32 == 0) partial[threadIdx.x / 32] = v;
+  __syncthreads();
+  // The lanes outside the mask must read as zero.
+  unsigned mask = __ballot_sync(~0u, threadIdx.x < 4);
+  if (threadIdx.x < 4) v = warp_sum(mask, partial[threadIdx.x]);
+  if (threadIdx.x == 0) *y = v;
+}""",
+    grid=1,
+    block=128,
+)
+def partial_warp_sum(rng):
+    x = integers(rng, 128)
+    return [x, Out(np.int32([x.sum()]))]
