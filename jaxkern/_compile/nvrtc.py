@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import functools
-import os
-import sys
-import threading
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -30,8 +26,6 @@ class Result(NamedTuple):
 def _api() -> Any:
     found = toolchain.nvrtc()
     try:
-        if "cuda.bindings.nvrtc" not in sys.modules:
-            threading.Thread(target=_warm_up, args=(found,), name="jaxkern-nvrtc").start()
         from cuda.bindings import nvrtc
 
         # The bindings then use this copy, whose headers we chose, and it finds its built-ins.
@@ -49,20 +43,6 @@ def _api() -> Any:
             f"CUDA {found.version[0]}. Install the packages of one CUDA version only."
         )
     return nvrtc
-
-
-def _warm_up(found: toolchain.Nvrtc) -> None:
-    """Loads and first uses the library, free of the GIL, while the bindings are imported."""
-    dlopen = ctypes.CDLL(None).dlopen
-    with contextlib.suppress(OSError, AttributeError):  # `_api` reports a broken library.
-        for path in (*found.builtins, found.path):
-            dlopen(os.fsencode(path), os.RTLD_NOW)
-        library, program = ctypes.CDLL(found.path), ctypes.c_void_p()
-        library.nvrtcCreateProgram(
-            ctypes.byref(program), b"__global__ void k() {}", None, 0, None, None
-        )
-        library.nvrtcCompileProgram(program, 2, (ctypes.c_char_p * 2)(b"--minimal", b"--no-cache"))
-        library.nvrtcDestroyProgram(ctypes.byref(program))
 
 
 def supported_architectures() -> list[int]:
