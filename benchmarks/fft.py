@@ -1,4 +1,6 @@
-"""`jk.fft` against `jax.numpy.fft`, plain cuFFT and CuPy's callbacks, on the two FFT examples.
+"""FFTs with fused callbacks.
+
+The two FFT examples run against `jax.numpy.fft`, plain cuFFT and CuPy's callbacks.
 
 The convolution is `ifft(fft(x) * h)` over 256 MiB of complex64, in rows of 1,024 or 4,096. Its
 floor is cuFFT's two transforms alone, with no product and no scale.
@@ -33,6 +35,7 @@ __device__ void store(void* y, unsigned long long i, float2 v, void* h, void*) {
   float2 w = __ldg((float2*)h + i % LENGTH);
   ((float2*)y)[i] = make_float2(v.x * w.x - v.y * w.y, v.x * w.y + v.y * w.x);
 }"""
+# CuPy fails to plan with two callbacks of some names, such as `load` and `store`.
 _FRAME = """
 __device__ float frame_by_window(void* signal, unsigned long long i, void* window, void*) {
   return ((float*)signal)[i / 1024 * 256 + i % 1024] * ((float*)window)[i % 1024];

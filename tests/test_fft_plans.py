@@ -3,6 +3,7 @@
 import gc
 import re
 import time
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -24,8 +25,8 @@ def power(x, a=2.0):
     return jk.fft.rfft(Load(light.scaled, x, a), store=Store(light.power, jk.out(shape)))
 
 
-def exported(f, *args, platforms=("cuda",)):
-    with jk.options(arch="sm_90a"):
+def exported(f, *args, platforms=("cuda",), arch=None):
+    with jk.options(arch=arch or (None if jax.default_backend() == "gpu" else "sm_90a")):
         export = jax.export.export(
             jax.jit(f), platforms=platforms, disabled_checks=jk.export_checks()
         )
@@ -121,6 +122,16 @@ def test_the_linker_that_cufft_uses_is_found():
 def test_a_short_transform_between_callbacks_needs_no_temporary_memory():
     compiled = jax.jit(power).lower(jnp.ones((4096, 1024))).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 4096
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("stored", sorted(Path(__file__).parent.glob("fixtures/fft_v*.export")))
+def test_the_export_of_every_release_still_runs(stored):
+    """Each is `exported(power, x, a, arch="sm_75")`, made by the oldest JAX and NVRTC 13.0."""
+    x = signal(3, 64, dtype=np.float32)
+    jk.register()
+    got = jax.export.deserialize(bytearray(stored.read_bytes())).call(x, np.float32(3))
+    assert_close(got, np.abs(np.fft.rfft(3 * wide(x))) ** 2)
 
 
 @pytest.mark.gpu

@@ -63,7 +63,6 @@ struct FftSite {
     });
     if (in.Bool()) input.emplace(in);
     if (in.Bool()) output.emplace(in);
-    needs_single_pass = in.Bool();
     in.Finish();
     CheckIntact(scratch.is_result);
     CheckIntact(!recipe.load.empty() || (input && input->bytes == recipe.input_bytes));
@@ -77,8 +76,8 @@ struct FftSite {
     auto take = [&](int64_t bytes) {
       return std::exchange(end, end + (bytes / kAlignment + 1) * kAlignment);
     };
-    return {take(!input && spills && to_real ? recipe.input_bytes : 0),
-            take(!output && spills ? recipe.output_bytes : 0), take(plan.work_bytes()), end};
+    return {take(spills && to_real ? recipe.input_bytes : 0),
+            take(spills && !output ? recipe.output_bytes : 0), take(plan.work_bytes()), end};
   }
 
   OnDevice& On(int device, CUstream stream) {
@@ -86,9 +85,6 @@ struct FftSite {
     if (auto found = devices.find(device); found != devices.end()) return *found->second;
     ContextScope context(stream);
     auto made = std::make_unique<OnDevice>(recipe);
-    Check(!needs_single_pass || made->plan.single_pass(),
-          "this FFT was compiled for another GPU or another cuFFT. Compile the function again, or "
-          "move it between machines with jax.export.");
     made->scratch = Arrange(made->plan);
     if (made->scratch.bytes > scratch.bytes) {
       made->own_scratch = made->plan.Allocate(made->scratch.bytes);
@@ -101,7 +97,6 @@ struct FftSite {
   Array scratch;
   std::vector<std::pair<int64_t, Array>> slots;  // offsets in the block that receive addresses
   std::optional<Array> input, output;            // what cuFFT's own pointers carry
-  bool needs_single_pass;  // whether they carry an array that cuFFT must keep nothing in
 
   std::mutex mutex;
   std::map<int, std::unique_ptr<OnDevice>> devices;

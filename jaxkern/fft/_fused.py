@@ -53,22 +53,30 @@ class Call:
         self.leading = leading_shapes(self.binding, shapes, batch)
         self.pitches = self._pitches()
         self.places = layout(batch, self.leading, self.pitches)
-        spec = self.spec
-        self.has_load = (
-            transform.load.function is not None
-            or spec.to_real  # cuFFT would overwrite its input
-            or (spec.shape, spec.dtype, self.leading[0])
-            != (spec.input.shape, spec.input.dtype, batch)
-        )
-        self.has_store = transform.store.function is not None or spec.scale != 1
+        spec, load, store = self.spec, transform.load, transform.store
+        is_as_given = (spec.shape, spec.dtype) == (spec.input.shape, spec.input.dtype)
+        is_direct = is_as_given and self.leading[:1] == [batch] and not spec.to_real
+        has_load = load.function is not None or not is_direct
+        has_store = store.function is not None or spec.scale != 1
         cufft = None if is_portable else _library.version()
-        _library.check_lengths(spec, self.has_load, self.has_store, cufft)
-        self.needs = self._estimate()
-        self._generate(single_pass=self.needs.single_pass and not is_portable)
-        if not is_portable:
-            self.needs = _library.try_plan(self.recipe)
-            if self.assumes_single_pass and not self.needs.single_pass:
-                self._generate(single_pass=False)
+        _library.check_lengths(spec, has_load, has_store, cufft)
+
+        # cuFFT may keep intermediate values in its output, and in the input of a transform to
+        # reals. Its own pointers carry an array only where that can do no harm.
+        first = len(load.binding.buffers)
+        self.input = None if spec.to_real else _largest(load.binding)
+        self.output = None if store.function else first
+        self.block = Block()
+        shared = (spec, self.places, self.block)
+        images = _entries.images(
+            load_entry(End(load, 0, self.input), *shared) if has_load else None,
+            store_entry(End(store, first, self.output), *shared) if has_store else None,
+            arch=f"sm_{target.capability}",
+        )
+        rows = self.places.examples * math.prod(spec.shape[: -len(spec.lengths)])
+        sizes = (list(spec.lengths), rows, len(self.block.data))
+        self.recipe = record(VERSION, _cufft_type(spec), spec.inverse, sizes, *images)
+        self.needs = self._estimate() if is_portable else _library.try_plan(self.recipe)
 
     def _pitches(self) -> list[int]:
         """The bytes between examples, each of which keeps the alignment that a callback needs."""
@@ -94,33 +102,12 @@ class Call:
             return Needs(0, single_pass=True)
         return Needs(max(map(self._bytes, (spec.input, spec.output))), single_pass=False)
 
-    def _generate(self, single_pass: bool) -> None:
-        """Compiles the callbacks, with cuFFT's pointers on the arrays that it cannot harm."""
-        spec, load, store = self.spec, self.transform.load, self.transform.store
-        first = len(load.binding.buffers)
-        self.input = self.output = None
-        if single_pass or not spec.to_real:
-            self.input = _largest(self.binding, range(first))
-        if single_pass or store.function is None:
-            self.output = _largest(self.binding, self.binding.results)
-        self.assumes_single_pass = single_pass and (spec.to_real or store.function is not None)
-        self.block = Block()
-        shared = (spec, self.places, self.block)
-        images = _entries.images(
-            load_entry(End(load, 0, self.input), *shared) if self.has_load else None,
-            store_entry(End(store, first, self.output), *shared) if self.has_store else None,
-            arch=f"sm_{self.target.capability}",
-        )
-        rows = self.places.examples * math.prod(spec.shape[: -len(spec.lengths)])
-        sizes = (list(spec.lengths), rows, len(self.block.data))
-        self.recipe = record(VERSION, _cufft_type(spec), spec.inverse, sizes, *images)
-
     def _scratch_bytes(self) -> int:
         """As `FftSite::Arrange` lays out cuFFT's input, its output and its work area."""
         spills = not self.needs.single_pass
         parts = (
-            self._bytes(self.spec.input) * (self.input is None and spills and self.spec.to_real),
-            self._bytes(self.spec.output) * (self.output is None and spills),
+            self._bytes(self.spec.input) * (spills and self.spec.to_real),
+            self._bytes(self.spec.output) * (spills and self.output is None),
             self.needs.work_bytes,
         )
         return sum((size // _ALIGNMENT + 1) * _ALIGNMENT for size in parts)
@@ -140,7 +127,6 @@ class Call:
             (True, len(binding.results), size),
             [(offset, self._array(buffer)) for offset, buffer in self.block.slots],
             *(False if i is None else (True, self._array(i)) for i in (self.input, self.output)),
-            self.assumes_single_pass,
         )
         scratch = Buffer("scratch", Role.SCRATCH, (size,), np.dtype(np.uint8), initialised=False)
         dtypes = [binding.buffers[i].dtype for i in binding.operands]
@@ -175,9 +161,9 @@ def _converted(operand: Any, dtype: np.dtype) -> Any:
     return operand if operand.type == wanted else stablehlo.convert(wanted, operand)
 
 
-def _largest(binding: Binding, buffers: Sequence[int]) -> int | None:
-    present = (i for i in buffers if binding.buffers[i].nbytes)
-    return max(present, key=lambda i: binding.buffers[i].nbytes, default=None)
+def _largest(binding: Binding) -> int | None:
+    sizes = [buffer.nbytes for buffer in binding.buffers]
+    return sizes.index(max(sizes)) if any(sizes) else None
 
 
 def _cufft_type(spec: Spec) -> int:
