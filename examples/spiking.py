@@ -2,7 +2,7 @@
 
 Few neurons spike in a step. The kernel reads their rows of the matrix alone, where a sparse
 library reads every row. The product is linear in the spikes and in the weights, so two transpose
-rules give its derivatives.
+rules give its derivatives. Currents are added atomically, so their last bits vary between runs.
 """
 
 from collections.abc import Callable
