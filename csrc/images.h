@@ -1,4 +1,6 @@
 // The images that custom calls run: cubins, decoded PTX for the interpreter, or LTO IR.
+// A key is 8 hex digits of the image's CRC-32 and then a content hash. An image lives as long as
+// its holders.
 #pragma once
 
 #include <memory>
@@ -7,9 +9,11 @@
 
 namespace jaxkern {
 
-// The image with that key, which is 8 hex digits of its CRC-32 and then a content hash. `bytes`
-// is the call's `image` attribute. It is empty where a large image went by its key alone, and
-// the image must then be held elsewhere in the process. An image lives as long as its holders.
-std::shared_ptr<const std::string> FindImage(std::string_view key, std::string_view bytes);
+// The image of a call. In its `image` attribute, a zero byte and a count stand for that many zeros.
+// The attribute is empty where the image went by its key alone, and must then be held elsewhere.
+std::shared_ptr<const std::string> FindImage(std::string_view key, std::string_view attribute);
+
+// Lets calls find `image` by its key.
+std::shared_ptr<const std::string> HoldImage(std::string_view key, std::string_view image);
 
 }  // namespace jaxkern

@@ -49,7 +49,7 @@ NB_MODULE(_native, m) {
   cuda::BindFft(m);
   nb::class_<HeldImage>(m, "Image", "Lets custom calls find an image by its key, while it lives.")
       .def("__init__", [](HeldImage* self, std::string_view key, const nb::bytes& bytes) {
-        new (self) HeldImage{FindImage(key, View(bytes))};
+        new (self) HeldImage{HoldImage(key, View(bytes))};
       });
 }
 

@@ -40,7 +40,9 @@ def _jitted(apply: Callable[[Any, Sequence[jax.Array]], Any]) -> Any:
     def launch(static: Any, *operands: jax.Array) -> Any:
         return apply(static, operands)
 
-    return jax.jit(launch, static_argnums=0, inline=True)
+    # Since JAX 0.11, True leaves a call in the jaxpr, which makes lowering slower.
+    inline: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
+    return jax.jit(launch, static_argnums=0, inline=inline)
 
 
 def call(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import re
 import threading
 import zlib
 from typing import Any
@@ -14,7 +15,8 @@ from jaxkern._errors import ToolchainError
 
 LAUNCH = "jaxkern_launch_v1"
 
-# XLA parses and hashes an attribute at every call site, so larger images go by their key.
+# XLA parses and hashes an attribute at every call site, so larger images go by their key, and
+# the runs of zeros that make up most of a small cubin are shortened.
 _LARGEST_INLINE_IMAGE = 32 * 1024
 
 _lock = threading.Lock()
@@ -66,6 +68,6 @@ def publish(ctx: mlir.LoweringRuleContext, image: bytes, by_key: bool = False) -
     key = f"{zlib.crc32(image):08x}{hashlib.sha256(image).hexdigest()[:32]}"
     exporting = ctx.module_context.lowering_parameters.for_export
     if not by_key and (exporting or len(image) <= _LARGEST_INLINE_IMAGE):
-        return key, image
+        return key, re.sub(rb"\0{1,255}", lambda zeros: bytes((0, len(zeros[0]))), image)
     ctx.module_context.add_keepalive(native().Image(key, image))
     return key, b""

@@ -27,6 +27,10 @@ def as_number(value: Any) -> bool | int | float | complex | None:
 def convert(value: Any, dtype: Any, what: str) -> np.ndarray:
     """A number as a 0-d array of `dtype`. `what` says what wants it, as in "is int"."""
     dtype, number = jnp.dtype(dtype), as_number(value)
+    if isinstance(number, int) and dtype.kind in "biu":
+        low, high = _range(dtype)
+        if low <= number <= high:
+            return np.array(number, dtype)
     got = f"{what}, but got {describe(value)}"
     if jax.export.is_symbolic_dim(value):
         raise Mismatch(f"{what}, but got the symbolic size {value}.\nExport once for each shape.")
@@ -38,10 +42,7 @@ def convert(value: Any, dtype: Any, what: str) -> np.ndarray:
         return _to_inexact(number, dtype, got)
     if not isinstance(number, int):
         raise Mismatch(f"{got}.\nPass an integer: convert it with int(), or divide with //.")
-    low, high = _range(dtype)
-    if not low <= number <= high:
-        raise Mismatch(f"{got}, which does not fit in {low} to {high}.\nDeclare a wider type.")
-    return np.array(number, dtype)
+    raise Mismatch(f"{got}, which does not fit in {low} to {high}.\nDeclare a wider type.")
 
 
 @functools.cache
