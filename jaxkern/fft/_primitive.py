@@ -9,13 +9,12 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.core import ShapedArray
-from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
 from jaxkern._errors import Error
 from jaxkern._launch import sharding
 from jaxkern._launch.binding import Role
-from jaxkern._launch.primitive import batch_rule
+from jaxkern._launch.primitive import Primitive, batch_rule
 from jaxkern.fft import _lowering
 from jaxkern.fft._spec import Shape
 from jaxkern.fft._transform import Transform
