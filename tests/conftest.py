@@ -28,3 +28,12 @@ def pytest_runtest_setup(item):
 def x64():
     with jax.enable_x64(True):
         yield
+
+
+def pytest_addoption(parser):
+    parser.addoption("--shard", default="0/1", help="I/N: run every Nth test, from the Ith")
+
+
+def pytest_collection_modifyitems(config, items):
+    index, count = map(int, config.getoption("shard").split("/"))
+    items[:] = items[index::count]
