@@ -1,6 +1,7 @@
 """Tile kernels are compiled for real, checked, cached and exported, none of which needs a GPU."""
 
 import os
+import re
 import shutil
 import sys
 
@@ -124,7 +125,9 @@ def test_an_export_holds_the_cubin(h100):
     export = jax.export.export(
         jax.jit(softmax), platforms=["cuda"], disabled_checks=jk.export_checks()
     )
-    assert cu.softmax[jnp.float32, 1024].cubin in export(normal(3, 5)).serialize()
+    cubin = cu.softmax[jnp.float32, 1024].cubin
+    stored = re.sub(rb"\0{1,255}", lambda zeros: bytes((0, len(zeros[0]))), cubin)
+    assert stored in export(normal(3, 5)).serialize()
 
 
 def test_a_cubin_loads_as_a_tile_kernel_with_its_source_as_declarations(h100):
