@@ -75,8 +75,10 @@ class Module:
 
     def define(self, /, **macros: object) -> Module:
         """The module with more macros. Equal macros give the same module."""
+        from jaxkern._compile.source import checked_macros
+
         state = self._jaxkern
-        key = tuple(sorted((name, type(value), repr(value)) for name, value in macros.items()))
+        key = tuple(checked_macros(macros).items())
         if key not in state.variants:
             state.variants.setdefault(key, module_of(state.unit.define(macros)))
         return state.variants[key]

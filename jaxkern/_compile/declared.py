@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -30,6 +31,8 @@ def unit(text: object) -> SourceUnit:
             "declarations is C++ text such as 'extern \"C\" __global__ void f(float* x);', but got "
             f"{type(text).__name__}. For a header, pass its text."
         )
+    # A body could not be added in an anonymous namespace, which symbols are matched without.
+    text = re.sub(r"\b(inline +)?namespace(?=\s*\{)", 'extern "C++"', text)
     source = from_text(text)
     scan = source.source.scan("sm_90a")
     tiled = [found for found in scan.outline.declarations if "__tile_global__" in found.words]

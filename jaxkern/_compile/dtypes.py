@@ -87,6 +87,13 @@ def spell(dtype: str, *, pytorch: bool = False) -> str:
 
 def classify(name: str, size: int, align: int, otherwise: Kind) -> CType:
     """The type of this full name, which is of the kind `otherwise` if it is no known one."""
+    known = _by_name(name, size, align, otherwise)
+    bits = re.search(r"\d+", known.dtype or "")
+    is_namesake = size and bits and 8 * size != int(bits[0]) * known.count  # as `struct float16`
+    return CType(name, otherwise, size, align) if is_namesake else known
+
+
+def _by_name(name: str, size: int, align: int, otherwise: Kind) -> CType:
     if name in _DTYPES:
         return CType(name, Kind.SCALAR, size, align, dtype=_DTYPES[name])
     if name == "void":
@@ -103,6 +110,6 @@ def classify(name: str, size: int, align: int, otherwise: Kind) -> CType:
     if match := re.fullmatch(_VECTOR, name):
         lane, count = _LANES.get(match[1], match[1]), int(match[2])
     if count:
-        element = classify(lane, size // count, size // count, otherwise)
+        element = _by_name(lane, size // count, size // count, otherwise)
         return CType(name, Kind.VECTOR, size, align, False, element.dtype, element, count)
     return CType(name, otherwise, size, align)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import re
+from collections import Counter
 from typing import Any, NamedTuple
 
 from jaxkern._compile import probe
@@ -132,7 +134,8 @@ class _Types(NamedTuple):
         if entry.tag == _ENUM:
             # The underlying type is not recorded. Either sign gives an enumerator the same bits.
             values = [child.values[_VALUE] for child in entry.children]
-            sign = "u" * (max(values, default=0) >= 2 ** (8 * size - 1))
+            is_narrow = size < 4 and min(values, default=0) >= 0  # mostly flags, which are unsigned
+            sign = "u" * (is_narrow or max(values, default=0) >= 2 ** (8 * size - 1))
             name = "enum" if name.startswith("_Z") else name  # Scoped ones come mangled.
             return CType(name, Kind.ENUM, size, size, dtype=f"{sign}int{8 * size}")
         if entry.tag in (_STRUCT, _CLASS, _UNION):
@@ -148,20 +151,29 @@ class _Types(NamedTuple):
         known = classify(self._namespace(entry) + name, size, natural, Kind.STRUCT)
         if known.kind is Kind.STRUCT:
             known = classify(name, size, natural, Kind.STRUCT)
-        if known.kind is not Kind.STRUCT or not by_value:
+        if not by_value:
             return known
+        fields = self._visible(members)
+        lanes = [(field.name, field.ctype.dtype) for field in fields]
+        is_plain = known.kind is Kind.VECTOR and not name.startswith("__")
+        if is_plain and lanes != [(lane, known.dtype) for lane in "xyzw"[: known.count]]:
+            known = CType(name, Kind.STRUCT, size, natural)  # A namesake in another namespace.
+        # So may any other be, which for a parameter the probe knows.
+        return dataclasses.replace(known, fields=fields)
+
+    def _visible(self, members: list[_Entry]) -> tuple[Field, ...]:
+        """Those that a name alone selects, as in C++: not the ones that two bases have."""
         own: dict[str, Field] = {}
-        inherited: dict[str, Field] = {}
-        for member in members:
-            field = self._field(member)
-            if field.name and not field.name.startswith(("__b_", "__v_")):
-                own[field.name] = field
-            else:  # A base class, or an unnamed struct or union.
-                for inner in field.ctype.fields:
-                    moved = Field(inner.name, field.offset + inner.offset, inner.ctype)
-                    (inherited if field.name else own).setdefault(inner.name, moved)
-        fields = sorted((inherited | own).values(), key=lambda field: field.offset)
-        return CType(name, Kind.STRUCT, size, natural, fields=tuple(fields))
+        inherited: list[Field] = []
+        for field in map(self._field, members):
+            moved = [Field(f.name, field.offset + f.offset, f.ctype) for f in field.ctype.fields]
+            if field.name.startswith(("__b_", "__v_")):
+                inherited += moved
+            else:  # An unnamed struct or union lends its own fields.
+                own |= {each.name: each for each in ([field] if field.name else moved)}
+        counts = Counter(field.name for field in inherited)
+        visible = {field.name: field for field in inherited if counts[field.name] == 1} | own
+        return tuple(sorted(visible.values(), key=lambda field: field.offset))
 
     def _namespace(self, entry: _Entry) -> str:
         first = next((child for child in entry.children if child.tag == _MEMBER), entry)

@@ -78,8 +78,10 @@ def translate(options: Iterable[str]) -> Flags:
             nvrtc.append(f"--{option.name}={value}" if option.takes_value else f"--{option.name}")
             ptxas += nvrtc[-1:] * (option.name in _FOR_PTXAS)
         elif option.name == "define-macro":
-            name, equals, text = value.partition("=")
-            macros[name] = text if equals else "1"
+            macros |= _definitions(value)
+        elif option.name == "compiler-options":  # The host's compiler preprocesses device code too.
+            for word in re.findall(r"(?<![^\s,\"'])-D([^\s,\"']+)", value):
+                macros |= _definitions(word)
         elif option.name == "undefine-macro":
             macros[value] = None
         elif option.name in ("include-path", "system-include"):
@@ -96,6 +98,13 @@ def translate(options: Iterable[str]) -> Flags:
     return Flags(
         (f"--std={standard}", *nvrtc), tuple(ptxas), macros, tuple(folders), tuple(includes)
     )
+
+
+def _definitions(value: str) -> dict[str, str]:
+    """The macros of one `-D`, which for nvcc may be a list such as `A=1,B=2`."""
+    is_list = re.fullmatch(r"\w+(,\w+)+|\w+(=[\w.+-]*)?(,\w+=[\w.+-]*)+", value)
+    items = (item.partition("=") for item in (value.split(",") if is_list else [value]))
+    return {name: text if equals else "1" for name, equals, text in items}
 
 
 def _parse(options: Iterable[str]) -> Iterator[tuple[_Option, str]]:

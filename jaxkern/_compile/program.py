@@ -18,6 +18,7 @@ from jaxkern._source.files import File
 from jaxkern._source.pruning import Pruner
 
 _MAX_ROUNDS = 50
+_QUIET = "--disable-warnings"  # Applied to the log, since a warning shows an overridden macro.
 
 
 class _Aid(NamedTuple):
@@ -151,7 +152,7 @@ class Program:
             *["--generate-line-info"] * has_lines,
             *["--frandom-seed=0", "--no-cache"] * (toolchain.nvrtc().version >= (12, 9)),
             *(option for aid in self._aids for option in aid.options),
-            *self.source.flags.nvrtc,
+            *(option for option in self.source.flags.nvrtc if option != _QUIET),
             *(f"-I{folder}" for folder in toolchain.headers().folders),
         ]
 
@@ -175,6 +176,7 @@ class Program:
             for diagnostic in diagnostics.parse(result.log)
             if (not diagnostic.file or diagnostic.file in teller.files)
             and not self._is_our_doing(diagnostic)
+            and not (diagnostic.severity == "warning" and _QUIET in self.source.flags.nvrtc)
         ]
         skipped = sorted(filter(standins.is_host_only, self.scan.stream.foreign))
         lines += [f"dropped host-only includes: {', '.join(skipped)}"] * bool(skipped)

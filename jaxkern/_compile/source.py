@@ -112,7 +112,11 @@ def _macro_text(name: str, value: Any) -> str:
             return repr(value)
         return "NAN" if math.isnan(value) else "INFINITY" if value > 0 else "(-INFINITY)"
     if isinstance(value, str):
-        return " \\\n".join(line.rstrip("\\") for line in normalize(value).splitlines())
+        # A line comment would swallow the lines that are joined to it.
+        text = re.sub(
+            r"""("(?:\\.|[^"\\\n])*"|'\\?.'|/\*(?s:.*?)\*/)|//.*""", r"\1", normalize(value)
+        )
+        return " \\\n".join(line.rstrip("\\") for line in text.splitlines())
     if isinstance(value, type) or (hasattr(value, "itemsize") and not hasattr(value, "dtype")):
         import numpy as np
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import itertools
+import re
 from collections.abc import Container, Iterator, Mapping, Sequence
 
 from jaxkern._compile import dtypes
@@ -98,7 +100,7 @@ def deduce(
                 _check_agreement(describe(name, head), findings)
             arguments += [DType(f[1]) for f in (findings if slot.is_pack else findings[:1])]
         elif slot.default is not None:
-            arguments.append(_default(scan, head, slot, arguments))
+            arguments.append(_default(scan, name, head, slot, arguments))
         else:
             break
     check_complete(name, head, len(arguments), deduced=found)
@@ -116,9 +118,18 @@ def _check_agreement(template: str, findings: list[_Finding]) -> None:
             )
 
 
-def _default(scan: Scan, head: Head, slot: Slot, earlier: Sequence[Argument]) -> str:
-    values = {s.name: spell(scan, a) for s, a in zip(head.template or (), earlier, strict=False)}
-    return " ".join(values.get(token, token) for token in slot.default or ())
+def _default(scan: Scan, name: str, head: Head, slot: Slot, earlier: Sequence[Argument]) -> str:
+    """The default of `slot`, as text that means the same outside the template and its namespace."""
+    values = {}
+    for other, argument in zip(head.template or (), earlier, strict=False):
+        text = spell(scan, argument)
+        is_compound = not other.is_type and not re.fullmatch(r"[\w:]+", text)
+        values[other.name] = f"({text})" if is_compound else text
+    scope = tuple(name.split("::")[:-1])
+    return " ".join(
+        token if before in ("::", ".", "->") else values.get(token) or scan.qualify(token, scope)
+        for before, token in itertools.pairwise(("", *(slot.default or ())))
+    )
 
 
 def spell(scan: Scan, argument: Argument) -> str:
@@ -136,7 +147,9 @@ def spell(scan: Scan, argument: Argument) -> str:
 
 def _match(scan: Scan, pattern: _Pattern, hint: Hint, where: str, depth: int) -> Iterator[_Finding]:
     """What an argument says about the names in its parameter's type."""
-    if isinstance(hint, ArrayHint) and pattern[-1:] == ("*",):
+    if depth < _MAX_DEPTH and (aliased := _without_alias(scan, pattern)):
+        yield from _match(scan, aliased, hint, where, depth + 1)
+    elif isinstance(hint, ArrayHint) and pattern[-1:] == ("*",):
         name, arguments = _template_id(tuple(token for token in pattern if token != "*"))
         if not arguments and name == pattern[0]:
             yield name, hint.dtype, where
@@ -149,17 +162,26 @@ def _match(scan: Scan, pattern: _Pattern, hint: Hint, where: str, depth: int) ->
             yield from _match(scan, (*arguments[0], "*"), hint.get("data_"), where, depth)
         if head is None or head.template is None:
             return
-        values = dict(zip((slot.name for slot in head.template), arguments, strict=False))
         own = {slot.name for slot in head.template}
         members = [(slot.type, hint.get(slot.name), f"{where}.{slot.name}") for slot in head.slots]
         for inner, value, path in members + [(base, hint, where) for base in head.bases]:
             if not own.isdisjoint(inner):
-                inner = tuple(
-                    part
-                    for token in inner
-                    for part in values.get(token, ["?" if token in own else token])
-                )
-                yield from _match(scan, inner, value, path, depth + 1)
+                yield from _match(scan, _filled(inner, head, arguments), value, path, depth + 1)
+
+
+def _without_alias(scan: Scan, pattern: _Pattern) -> _Pattern | None:
+    """What `Alias<T>` or `Alias<T>*` stands for, if it is an alias template."""
+    stars = ("*",) * (pattern[-1:] == ("*",))
+    name, arguments = _template_id(pattern[: len(pattern) - len(stars)])
+    head = scan.alias_head(name) if arguments else None
+    return None if head is None else _filled(head.slots[0].type, head, arguments) + stars
+
+
+def _filled(pattern: _Pattern, head: Head, arguments: list[list[str]]) -> _Pattern:
+    """The pattern with `arguments` in place of the template parameters of `head`."""
+    names = [slot.name for slot in head.template or ()]
+    values = {name: ["?"] for name in names} | dict(zip(names, arguments, strict=False))
+    return tuple(part for token in pattern for part in values.get(token, [token]))
 
 
 def _template_id(pattern: _Pattern) -> tuple[str, list[list[str]]]:

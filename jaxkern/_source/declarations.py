@@ -21,6 +21,7 @@ TYPE_WORDS = words("""
 """)
 _NOT_NAMES = ATTRIBUTES | TYPE_WORDS | {"decltype", "sizeof", "static_assert", "const", "typeof"}
 _AFTER_PARAMETERS = ATTRIBUTES | {"const", "volatile", "override", "final", "try", "__restrict__"}
+_AFTER_NAME = (";", "=", "[", "{", ":", "final", "__attribute__")
 _CLASS_KEYS = ("struct", "class", "union", "enum")
 _DEVICE = re.compile(r"__(device|tile|constant|shared|managed)__|[A-Z\d_]*DEVICE[A-Z_]*")
 
@@ -151,6 +152,11 @@ class Outline:
                     found.template = range(index + 1, after - 1)
                 elif name and not tail:
                     arguments, index = True, after
+                    if (
+                        found.template is not None
+                        and "".join(texts[after : after + 1]) in _AFTER_NAME
+                    ):
+                        found.names = [name]  # A specialisation of a class or a variable.
                     found.specialized |= found.names == [name]
                     previous = ">"
                     continue
@@ -186,7 +192,7 @@ class Outline:
             return
         if (
             "namespace" in found.words
-            or following in (";", ",", "=", "[", "{", ":", "final", "__attribute__")
+            or following in (",", *_AFTER_NAME)
             or (following in ("<", "(") and (previous in _CLASS_KEYS or "typedef" in found.words))
         ):
             found.names.append(token)

@@ -39,7 +39,7 @@ class Head(NamedTuple):
 
 
 def head(texts: list[str], declaration: Declaration) -> Head:
-    """The head of a function or a class."""
+    """The head of a function, a class, or an alias, whose one slot is what it stands for."""
     template = None
     if (span := declaration.template) is not None:
         closing = [">"] * (texts[span.stop : span.stop + 1] == [">>"])
@@ -48,6 +48,8 @@ def head(texts: list[str], declaration: Declaration) -> Head:
         return Head(
             template, _slots(texts[declaration.parameters.start : declaration.parameters.stop])
         )
+    if "using" in declaration.words:
+        return Head(template, (_slot(texts[declaration.bases.start : declaration.stop - 1]),))
     members = [m for m in declaration.members if m.role is Role.OTHER and "static" not in m.words]
     fields = [slot for m in members for slot in _members(texts[m.first : m.stop - 1])]
     bases = _slots(texts[declaration.bases.start : declaration.bases.stop])

@@ -158,7 +158,10 @@ class Pruner:
 
     def _is_for_missing_type(self, found: Declaration, gone: set[str], message: str) -> bool:
         """Whether the error is that its head has a type which no kernel here can name."""
-        tokens = self._texts[found.first : found.body.start if found.body else found.stop]
+        stop = found.body.start if found.body else found.stop
+        if found.specialized and found.bases.start:  # Its bases or its value do not select it.
+            stop = found.bases.start
+        tokens = self._texts[found.first : stop]
         return any(
             f'"{token}"' in message and (token in gone or scope in _HOST_SCOPES)
             for scope, token in zip(["", "", *tokens], tokens, strict=False)

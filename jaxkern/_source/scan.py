@@ -32,10 +32,13 @@ class Scan:
         self.functions: dict[str, list[Declaration]] = defaultdict(list)
         self.variables: list[str] = []
         self._classes: dict[str, list[Declaration]] = defaultdict(list)
+        self._templates: dict[str, list[Declaration]] = defaultdict(list)
         for declaration in self.outline.declarations:
             self._index(declaration)
 
     def _index(self, declaration: Declaration) -> None:
+        if declaration.template is not None:
+            self._templates[declaration.name].append(declaration)
         if declaration.role is Role.FUNCTION:
             if (
                 declaration.on_device
@@ -96,6 +99,28 @@ class Scan:
         """The head of the class of that name, unless there are several."""
         found = self._classes.get(name, [])
         return head(self.stream.texts, found[0]) if len(found) == 1 else None
+
+    def alias_head(self, name: str) -> Head | None:
+        """The head of the alias template of that name, unless anything else has the name."""
+        found = self._templates.get(name, [])
+        is_alias = len(found) == 1 and "using" in found[0].words and found[0].bases.start
+        return head(self.stream.texts, found[0]) if is_alias else None
+
+    def qualify(self, name: str, scope: tuple[str, ...]) -> str:
+        """The name with those of the namespaces in `scope` that it is found in from there."""
+        while scope and (*scope, name) not in self._paths:
+            scope = scope[:-1]
+        return "::".join((*scope, name))
+
+    @functools.cached_property
+    def _paths(self) -> set[tuple[str, ...]]:
+        """The qualified names of all that is in a namespace, inner namespaces included."""
+        paths = set()
+        for found in self.outline.declarations:
+            is_scoped_enum = "enum" in found.words and found.words & {"class", "struct"}
+            paths |= {(*found.scope, n) for n in found.names[: 1 if is_scoped_enum else None]}
+            paths |= {found.scope[: i + 1] for i in range(len(found.scope))}
+        return paths
 
     def parameter_names(self, name: str) -> list[str] | None:
         """The names in a function's only definition, if they stand there beyond doubt."""
