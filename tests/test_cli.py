@@ -108,6 +108,7 @@ def test_doctor_says_what_to_fix(cli, monkeypatch):
         ("compile k.cu -DVALUE=1 --arch sm_10", "sm_10"),
         ("compile k.cu -DVALUE=1 --lineinf", "Did you mean -lineinfo"),
         ("compile k.cu -DVALUE=1 --kernel fil", "Did you mean `fill`"),
+        ("compile k.cu -DVALUE=1 --kernel one", "Give all its arguments, as in --kernel"),
         ("compile k.cu -DVALUE=1 -o absent/k.cubin", "No such file or directory"),
         ("compile k.cu -DVALUE=1 -o k.cu", "would overwrite the source"),
         ("inspect absent.cubin", "Cannot read absent.cubin"),

@@ -1,5 +1,6 @@
 """Sources that would compile with another meaning if jaxkern misread them."""
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -136,3 +137,32 @@ def test_narrow_enum_fields_take_all_their_values():
 def test_declarations_may_be_in_an_anonymous_namespace():
     ptx = jk.Module("namespace { __global__ void k(float* out) { *out = 3; } }").k.ptx
     assert values(jk.load(ptx, declarations="namespace { __global__ void k(float*); }").k) == [3]
+
+
+def test_conditions_on_the_platform_hold_as_under_nvcc():
+    text = """
+        #if __BYTE_ORDER__ == __ORDER_BIG_ENDIAN__ || __SIZEOF_POINTER__ != 8 || !__LP64__
+        __device__ int native() { return 0; }
+        #else
+        __device__ int native() { return 1; }
+        #endif"""
+    assert compute(["native()"], text) == [1]
+
+
+@pytest.mark.parametrize(("launcher", "chosen"), [("", 2), ("void f() { AT_DISPATCH_ALL(); }", 1)])
+def test_an_extension_gets_the_half_type_that_it_would_launch_with(launcher, chosen):
+    source = """
+        #include <torch/extension.h>
+        template <class T> __global__ void k(const T* x, int* out) { *out = 1; }
+        template <> __global__ void k<__half>(const __half* x, int* out) { *out = 2; }
+        """
+    assert run(jk.Module(source + launcher).k, jnp.ones(1, jnp.float16)) == [chosen]
+
+
+def test_python_float_and_int_as_macros_are_the_types_of_those_names():
+    assert jk.Module("").define(F=float, I=int).evaluate("sizeof(F) + sizeof(I)") == 8
+
+
+def test_a_traced_macro_is_refused_with_the_fix():
+    with pytest.raises(jk.ArgumentError, match=r"macro A must be known.*static_argnames"):
+        jax.jit(lambda a: jk.Module("").define(A=a))(1)

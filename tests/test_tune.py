@@ -365,3 +365,8 @@ def test_a_configuration_that_crashes_the_gpu_is_named_and_then_skipped():
     """
     assert f"crashed the GPU with i={2**50}" in run_python(script, check=False).stderr
     assert "crashed the GPU in an earlier run" in run_python(script).stdout
+
+
+def test_a_where_that_lacks_a_choice_is_refused_with_the_fix():
+    with pytest.raises(jk.ArgumentError, match=r"(?s)every choice.*'b'.*lambda a, b"):
+        jk.tune(lambda a, b: 0, where=lambda a: True, a=[1], b=[2])

@@ -52,6 +52,10 @@ def kernels(
         assert function is not None
         if names and not function.is_kernel:
             raise CompileError(f"{name} is a __device__ function, not a kernel.")
+        open_slots = ((function.head and function.head.template) or ())[len(function.arguments) :]
+        if names and any(slot.default is None and not slot.is_pack for slot in open_slots):
+            example = f"--kernel '{function.name}<...>'"
+            raise CompileError(f"{name} is a template. Give all its arguments, as in {example}.")
         if names or (function.is_kernel and function.head and not function.head.template):
             functions.append(function)
         elif function.is_kernel:

@@ -15,6 +15,7 @@ from jaxkern._compile.flags import Flags
 from jaxkern._errors import ArgumentError
 from jaxkern._source.files import File, Tree
 from jaxkern._source.scan import Scan
+from jaxkern._source.standard import PLATFORM_MACROS
 from jaxkern._source.text import normalize
 
 Macros = dict[str, str | None]
@@ -66,6 +67,7 @@ class Source:
         major, minor = toolchain.nvrtc().version
         year = self.flags.nvrtc[0][-2:]
         macros: dict[str, object] = dict.fromkeys(("__CUDACC__", "__CUDACC_RTC__", "__NVCC__"), 1)
+        macros |= PLATFORM_MACROS
         macros["__cplusplus"] = {"17": 201703, "20": 202002}.get(year, 202302)
         macros |= {"__CUDACC_VER_MAJOR__": major, "__CUDACC_VER_MINOR__": minor}
         macros |= dict.fromkeys(("CUDA_VERSION", "CUDART_VERSION"), major * 1000 + minor * 10)
@@ -104,7 +106,15 @@ def checked_macros(defines: object) -> Macros:
 
 def _macro_text(name: str, value: Any) -> str:
     if getattr(value, "shape", None) == () and hasattr(value, "item"):
-        value = value.item()
+        try:
+            value = value.item()
+        except TypeError:
+            raise ArgumentError(
+                f"The macro {name} must be known when tracing, but got a tracer. Name it in "
+                "static_argnames, or pass it as a parameter of the kernel."
+            ) from None
+    if value is float or value is int:  # NumPy would make them 64 bits wide.
+        return str(value.__name__)
     if value is None or isinstance(value, numbers.Integral):
         return str(1 if value is None else int(value))
     if isinstance(value, float):

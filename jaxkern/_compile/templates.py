@@ -15,6 +15,10 @@ from jaxkern._source.tokens import join, nesting, split, split_list
 
 _MAX_DEPTH = 16
 _PARTS = {"complex64": "float32", "complex128": "float64"}
+_HALVES = {  # PyTorch's name, then CUDA's
+    "float16": ("Half", "__half", "half"),
+    "bfloat16": ("BFloat16", "__nv_bfloat16", "nv_bfloat16"),
+}
 
 Argument = DType | str
 _Pattern = tuple[str, ...]
@@ -140,9 +144,18 @@ def spell(scan: Scan, argument: Argument) -> str:
             any(not depth and t == ">" for depth, t in nesting(tokens)) and "<" not in tokens
         )
         return f"({argument})" if closes_early else argument
-    text = dtypes.spell(argument.name, pytorch=scan.uses_pytorch)
+    text = dtypes.spell(argument.name, pytorch=_wants_pytorch(scan, argument.name))
     is_cupy = "cupy/complex.cuh" in scan.stream.foreign
     return text.replace("cuda::std::complex", "thrust::complex") if is_cupy else text
+
+
+def _wants_pytorch(scan: Scan, dtype: str) -> bool:
+    """An extension gets PyTorch's types, unless that would pass by its code for CUDA's own."""
+    if not scan.uses_pytorch or dtype not in _HALVES:
+        return scan.uses_pytorch
+    theirs, *own = _HALVES[dtype]
+    is_dispatched = any(token.startswith("AT_DISPATCH") for token in scan.stream.texts)
+    return is_dispatched or scan.specializes_for([theirs]) or not scan.specializes_for(own)
 
 
 def _match(scan: Scan, pattern: _Pattern, hint: Hint, where: str, depth: int) -> Iterator[_Finding]:

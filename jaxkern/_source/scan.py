@@ -55,6 +55,15 @@ class Scan:
     def uses_pytorch(self) -> bool:
         return any(map(standins.is_pytorch, self.stream.foreign))
 
+    def specializes_for(self, names: Iterable[str]) -> bool:
+        """Whether the head of a specialisation has one of the names."""
+        wanted = set(names)
+        return any(
+            not wanted.isdisjoint(self.stream.texts[d.first : d.body.start if d.body else d.stop])
+            for d in self.outline.declarations
+            if d.specialized
+        )
+
     def overloads(self, name: str) -> list[Declaration]:
         """The definitions of a function, or else its prototypes, without specialisations."""
         found = [d for d in self.functions.get(name, ()) if not d.specialized]

@@ -25,7 +25,19 @@ _TYPES = {
     "ssize_t": "long",
 }
 _TYPES |= {"nullptr_t": "decltype(nullptr)"}
+# The host's compiler defines these. Undefined, the byte order would equal both others in an #if.
+PLATFORM_MACROS = {
+    "__BYTE_ORDER__": 1234,
+    "__ORDER_LITTLE_ENDIAN__": 1234,
+    "__ORDER_BIG_ENDIAN__": 4321,
+    "__LP64__": 1,
+    "__SIZEOF_INT__": 4,
+    "__SIZEOF_LONG__": 8,
+    "__SIZEOF_POINTER__": 8,
+    "__SIZEOF_SIZE_T__": 8,
+}
 _MACROS: dict[str, object] = {
+    **PLATFORM_MACROS,
     "INFINITY": "__builtin_bit_cast(float, 0x7f800000)",
     "HUGE_VALF": "__builtin_bit_cast(float, 0x7f800000)",
     "HUGE_VAL": "__builtin_bit_cast(double, 0x7ff0000000000000)",

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import inspect
 import itertools
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -24,6 +26,8 @@ def configurations(
     """The product of the choices, without those that `where` rejects."""
     if where is not None and not callable(where):
         raise ArgumentError(f"jk.tune: `where` is a function of the choices, but got {where!r}.")
+    if where is not None:
+        _check_keywords(where, choices)
     lists = [_values(name, values) for name, values in choices.items()]
     configs = [dict(zip(choices, values, strict=True)) for values in itertools.product(*lists)]
     kept = [config for config in configs if where is None or where(**config)]
@@ -33,6 +37,17 @@ def configurations(
             "time.\n  Loosen it, or add choices."
         )
     return kept
+
+
+def _check_keywords(where: Callable[..., Any], choices: Mapping[str, Any]) -> None:
+    try:
+        with contextlib.suppress(ValueError):  # A built-in may have no signature.
+            inspect.signature(where).bind(**choices)
+    except TypeError as error:
+        raise ArgumentError(
+            f"jk.tune: `where` gets every choice by its name, but {error}.\n"
+            f"  Write where=lambda {', '.join(choices)}: ..., or let **_ take the others."
+        ) from None
 
 
 def _values(name: str, values: Any) -> list[Any]:
