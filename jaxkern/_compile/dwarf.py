@@ -165,9 +165,10 @@ class _Types(NamedTuple):
         """Those that a name alone selects, as in C++: not the ones that two bases have."""
         own: dict[str, Field] = {}
         inherited: list[Field] = []
-        for field in map(self._field, members):
+        for member in members:
+            field = self._field(member)
             moved = [Field(f.name, field.offset + f.offset, f.ctype) for f in field.ctype.fields]
-            if field.name.startswith(("__b_", "__v_")):
+            if member.tag == _INHERITANCE or field.name.startswith(("__b_", "__v_")):
                 inherited += moved
             else:  # An unnamed struct or union lends its own fields.
                 own |= {each.name: each for each in ([field] if field.name else moved)}
