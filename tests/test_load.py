@@ -58,6 +58,8 @@ def local_arch():
 @pytest.fixture(scope="module")
 def build(tmp_path_factory):
     """Gives the path of the source as PTX or a cubin, or of a fatbin of such files."""
+    if "cuda_nvcc" in toolchain.program("ptxas"):
+        pytest.skip("CUDA 12's wheels have no nvcc")
     folder = tmp_path_factory.mktemp("binaries")
     (folder / "k.cu").write_text("#ifdef __CUDA_ARCH__\n" + SOURCE + "#endif\n")
 
