@@ -298,3 +298,41 @@ def test_a_second_derivative_is_refused_until_a_rule_gives_it():
     square = jk.elementwise(cu.plain_square)
     square.defjvp(lambda primals, tangents: (square(*primals), 2 * primals[0] * tangents[0]))
     assert_array_equal(jax.grad(jax.grad(square))(3.0), 2)
+
+
+@pytest.mark.parametrize(
+    ("helpers", "value"),
+    [
+        ("__device__ float g(const void* p) { return *(const float*)p; }", "g(&x)"),
+        ("typedef void* P; __device__ float g(P p) { return *(float*)p; }", "g(&x)"),
+        ("struct R { void* p; __device__ float g() { return *(float*)p; } };", "R{&x}.g()"),
+        ("__device__ float g(size_t p) { return *(float*)p; }", "g((size_t)&x)"),
+        ("typedef float* P;", "*(P)&x"),
+        ("using P = float*;", "*P(&x)"),
+        ("", "*(float* const)&x"),
+        ("template <class U> struct W { U v; };", "((W<float>*)&x)->v"),
+        (
+            "struct R {};"
+            "template <class T> __device__ float operator%(R, T x) { return *(float*)&x; }",
+            "(R{} % x)",
+        ),
+        (
+            "typedef float real; template <class T> __device__ T g(T x) { return 0; }"
+            "__device__ real g(real x) { return x; }",
+            "g(x)",
+        ),
+    ],
+)
+def test_helpers_and_aliases_do_not_hide_a_lost_derivative(helpers, value):
+    source = f"{helpers} template <class T> __device__ T f(T x) {{ return x * {value}; }}"
+    with pytest.raises(jk.Error, match=r"may read the bits|has a special case"):
+        jax.grad(jk.elementwise(jk.Module(source).f))(3.0)
+
+
+def test_a_plain_helper_may_play_with_the_bits_of_its_own_numbers():
+    source = """
+    typedef const float* Table;
+    __device__ float two(Table) { int bits = 0x40000000; return *(float*)&bits; }
+    template <class T> __device__ T f(T x) { Table none = nullptr; return x * two(none); }
+    """
+    assert jax.grad(jk.elementwise(jk.Module(source).f))(3.0) == 2
