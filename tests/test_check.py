@@ -110,8 +110,9 @@ def test_check_runs_the_kernel_even_under_use_reference():
         (lambda x: jnp.sum(x * x), lambda x: 2 * x, normal(500)),
         (jnp.exp, jnp.exp, normal(50).astype(jnp.bfloat16)),
         (jnp.exp, jnp.exp, normal(50) + 1j * normal(50, seed=1)),
+        (lambda x: 1 / x, lambda x: -1 / x**2, np.float32([1, -2, 3, 1e-3, 2])),
     ],
-    ids=["kink", "many scales", "offset", "tiny", "reduction", "bfloat16", "complex"],
+    ids=["kink", "scales", "offset", "tiny", "reduction", "bfloat16", "complex", "pole"],
 )
 def test_finite_differences_tell_right_from_wrong_on_awkward_functions(function, slope, values):
     with_slope(function, slope).check(values)
@@ -143,3 +144,23 @@ def test_check_refuses_traced_arguments_and_bad_tolerances():
         jax.jit(product().check)(x, w)
     with pytest.raises(jk.ArgumentError, match="rtol must be a number"):
         product().check(x, w, rtol=-1)
+
+
+def test_a_slope_too_small_to_move_the_value_raises_no_alarm():
+    op = jk.op(jnp.cos)
+    op.defjvp(lambda primals, tangents: jax.jvp(jnp.cos, primals, tangents))
+    op.check(np.float32([1e-3, 2e-3, 3e-5, -1e-3, 4e-3]))
+
+
+def test_steps_that_span_whole_periods_raise_no_alarm():
+    with_slope(lambda x: x % 1, jnp.ones_like).check(20 * normal(50))
+
+
+def test_a_sum_that_cancels_may_differ_from_the_reference_by_rounding_alone():
+    def in_order(x):
+        return jax.lax.scan(lambda total, term: (total + term, None), np.float32(0), x)[0]
+
+    centred = normal(1000) - normal(1000).mean()
+    jk.op(in_order, reference=jnp.sum).check(centred)
+    with pytest.raises(AssertionError, match="differs from the reference"):
+        jk.op(lambda x: in_order(x) + 0.01, reference=jnp.sum).check(centred)

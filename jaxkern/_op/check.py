@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -23,6 +24,7 @@ from jaxkern._op.layout import Layout
 from jaxkern._op.leaves import Leaves, is_inexact
 
 _DIGITS_OF_DIFFERENCES = 0.35
+_ROUNDINGS = 32  # how many last places of its inputs a long computation may lose
 
 
 def check(definition: Definition, args: Any, kwargs: Any, tolerance: Tolerance) -> None:
@@ -54,8 +56,11 @@ class _Checker:
 
     def values(self) -> None:
         if self.has_reference:
-            expected = jax.jit(self._reference)(self.leaves)
-            self._compare_outputs("differs from the reference", self.outs, expected)
+            subjects = [
+                f"The `{name}` of op `{self.call.name}` differs from the reference"
+                for name in self.outputs.names
+            ]
+            self._compare_with_reference(subjects, self.outs, jax.jit(self._reference))
 
     def vmap(self) -> None:
         """The second example is the first scaled down, which keeps signs, order and ranges."""
@@ -84,14 +89,14 @@ class _Checker:
         origin, leaf = Origin(self.call.name, "JVP rule"), self.leaves[index]
         direction = _like(self._direction(leaf), leaf)
 
-        def jvp(function: Callable[[Leaves], Leaves]) -> tuple[Leaves, Leaves]:
+        def jvp(function: Callable[[Leaves], Leaves]) -> Callable[[Leaves], Any]:
             def run(xs: Leaves, tangent: jax.Array) -> tuple[Leaves, Leaves]:
                 values, tangents = jax.jvp(_varying(function, xs, index), [xs[index]], [tangent])
                 return values, [tangents[i] for i in self.floats]
 
-            return jax.jit(run)(self.leaves, direction)
+            return functools.partial(jax.jit(run), tangent=direction)
 
-        values, tangents = jvp(self._with(rules))
+        values, tangents = jvp(self._with(rules))(self.leaves)
         self._compare_outputs("differs from the value that the JVP rule returns", self.outs, values)
         subjects = [
             f"The tangent of `{self.outputs.names[i]}` along `{self.call.leaf_names[index]}` "
@@ -99,22 +104,20 @@ class _Checker:
             for i in self.floats
         ]
         if self.has_reference:
-            for subject, found, want in zip(
-                subjects, tangents, jvp(self._reference)[1], strict=True
-            ):
-                self._compare(f"{subject} the reference's", found, want, leaf.dtype)
+            subjects, expected = [f"{s} the reference's" for s in subjects], jvp(self._reference)
+            self._compare_with_reference(subjects, tangents, lambda xs: expected(xs)[1], leaf.dtype)
             return
         slopes = self._slopes(index, wide(direction))
         for subject, found, slope in zip(subjects, tangents, slopes, strict=True):
             limit = self.tolerance.of(leaf.dtype, found.dtype, digits=_DIGITS_OF_DIFFERENCES)
-            allowed = limit.around(slope.value) + slope.error
+            allowed = limit.around(slope.value) + slope.error + slope.resolution
             _require(f"{subject} finite differences", wide(found), slope.value, allowed)
 
     def _reverse(self, rule: str, rules: Rules, index: int) -> None:
         leaf, dtypes = self.leaves[index], [self.outs[i].dtype for i in self.floats]
         cts = [self._cotangent(self.outs[i]) for i in self.floats]
 
-        def vjp(function: Callable[[Leaves], Leaves]) -> tuple[Leaves, jax.Array]:
+        def vjp(function: Callable[[Leaves], Leaves]) -> Callable[[Leaves], Any]:
             def run(xs: Leaves, cts: Leaves) -> tuple[Leaves, jax.Array]:
                 def split(x: jax.Array) -> tuple[Leaves, Leaves]:
                     values = _varying(function, xs, index)(x)
@@ -123,25 +126,27 @@ class _Checker:
                 _, back, values = jax.vjp(split, xs[index], has_aux=True)
                 return values, back(cts)[0]
 
-            return jax.jit(run)(self.leaves, cts)
+            return functools.partial(jax.jit(run), cts=cts)
 
-        values, found = vjp(self._with(rules))
+        values, found = vjp(self._with(rules))(self.leaves)
         self._compare_outputs(
             "differs from the value that the forward rule returns", self.outs, values
         )
         name, origin = self.call.leaf_names[index], Origin(self.call.name, rule)
         subject = f"The cotangent of `{name}` from {origin} differs from"
         if self.has_reference:
-            self._compare(f"{subject} the reference's", found, vjp(self._reference)[1], *dtypes)
+            subjects, expected = [f"{subject} the reference's"], vjp(self._reference)
+            self._compare_with_reference(subjects, [found], lambda xs: expected(xs)[1:], *dtypes)
             return
         limit = self.tolerance.of(leaf.dtype, *dtypes, digits=_DIGITS_OF_DIFFERENCES)
         for where, direction, unit in self._probes(leaf):
             pairs = list(zip(map(wide, cts), self._slopes(index, direction), strict=True))
             terms = np.concatenate([(ct * slope.value).real.ravel() for ct, slope in pairs]) / unit
             errors = np.concatenate([(abs(ct) * slope.error).ravel() for ct, slope in pairs]) / unit
-            product = (wide(found) * direction)[direction != 0].real.sum() / unit
+            product = (wide(found)[direction != 0] * direction[direction != 0]).real.sum() / unit
             # The signs are random, so both the terms and their errors add in quadrature.
             allowed = limit.around(np.array(np.linalg.norm(terms))) + 2 * np.linalg.norm(errors)
+            allowed += self._last_place(found)
             _require(f"{subject} finite differences {where}", product, terms.sum(), allowed)
 
     def _linear(self, argnum: int) -> None:
@@ -203,14 +208,51 @@ class _Checker:
         for name, a, b in zip(self.outputs.names, found, expected, strict=True):
             self._compare(f"The `{name}` of op `{self.call.name}` {claim}", a, b)
 
-    def _compare(self, subject: str, found: Any, expected: Any, *dtypes: Any) -> None:
+    def _compare_with_reference(
+        self, subjects: list[str], found: Leaves, reference: Callable[[Leaves], Any], *dtypes: Any
+    ) -> None:
+        """By default, allows what rounding the inputs does to the reference, as in cancellation."""
+        nudges = range(3 if self.tolerance == Tolerance() else 0)
+        pairs = [[reference(xs) for xs in self._nudged()] for _ in nudges]
+        for i, expected in enumerate(reference(self.leaves)):
+            slack = np.zeros(expected.shape)
+            for pair in pairs if is_inexact(expected) else ():
+                with np.errstate(invalid="ignore"):  # The lesser side ignores a jump.
+                    moved = np.minimum(*(abs(wide(side[i]) - wide(expected)) for side in pair))
+                slack = np.maximum(slack, np.where(np.isfinite(moved), moved, 0))
+            slack += self._last_place(expected) if dtypes else 0
+            self._compare(subjects[i], found[i], expected, *dtypes, slack=slack)
+
+    def _nudged(self) -> Iterator[Leaves]:
+        """The arguments with rounding errors of random signs, then with the opposite ones."""
+        errors = [_ROUNDINGS * _unit(x) * self._signs(x) for x in self.leaves]
+        for sign in (1, -1):
+            yield [
+                _like(wide(x) * (1 + sign * error), x) if is_inexact(x) else x
+                for x, error in zip(self.leaves, errors, strict=True)
+            ]
+
+    def _last_place(self, derivative: jax.Array) -> float:
+        """That of the largest element, by which cancellation may move the smallest ones."""
+        sizes = abs(wide(derivative))
+        largest = sizes[np.isfinite(sizes)].max(initial=0)
+        return _unit(derivative) * largest if self.tolerance.atol is None else 0.0
+
+    def _compare(
+        self, subject: str, found: Any, expected: Any, *dtypes: Any, slack: Any = 0
+    ) -> None:
         limit, want = self.tolerance.of(found.dtype, *dtypes), wide(expected)
-        _require(subject, wide(found), want, limit.around(want * 1.0))
+        _require(subject, wide(found), want, limit.around(want * 1.0) + slack)
+
+
+def _unit(x: jax.Array) -> float:
+    """The epsilon of the arithmetic on `x`, which is float32 for narrower floats."""
+    return min(epsilon(x.dtype), epsilon(np.float32))
 
 
 def _require(subject: str, found: Any, expected: Any, allowed: Any) -> None:
     if where := difference(np.asarray(found), np.asarray(expected), allowed):
-        raise AssertionError(f"{subject}: {where}.")
+        raise AssertionError(f"{subject}: {where}.\n  If that is only rounding, pass rtol or atol.")
 
 
 def _varying(function: Callable[[Leaves], Leaves], leaves: Leaves, index: int) -> Any:

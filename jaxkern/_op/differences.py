@@ -13,6 +13,7 @@ class Slope(NamedTuple):
 
     value: np.ndarray
     error: np.ndarray
+    resolution: np.ndarray  # A slope below this does not move the rounded value at any step.
 
 
 def scales(x: np.ndarray) -> np.ndarray:
@@ -50,4 +51,8 @@ def _best(
     errors = np.where(np.isfinite(errors), errors, np.inf)
     best = np.argmin(errors, axis=0)[None]
     value, error = (np.take_along_axis(a, best, 0)[0] for a in (central, errors))
-    return Slope(np.where(np.isfinite(error), value, 0), 2 * error)
+    # A long step may jump a pole or a whole period, and look smooth. Then shorter ones disagree.
+    settled = (errors < 0.1 * abs(central)) & (steps < steps.ravel()[best])
+    error = np.fmax(error, np.where(settled, abs(central - value) - 2 * errors, 0).max(axis=0))
+    resolution = np.where(np.isfinite(centre), epsilon * abs(centre) / steps[0], 0)
+    return Slope(np.where(np.isfinite(error), value, 0), 2 * error, resolution)
