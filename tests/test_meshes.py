@@ -225,3 +225,14 @@ def test_two_processes_compute_a_data_parallel_gradient():
 
     with ThreadPoolExecutor(2) as pool:
         assert all("shards 2 of 4" in output for output in pool.map(run, range(2)))
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_batch_argnames_are_differentiated_inside_a_partly_manual_shard_map(kind):
+    make, plain = KINDS[kind]
+    with jax.set_mesh(mesh := mesh_of((2, 2))):
+        mapped = jax.shard_map(
+            make(batch_argnames="x"), in_specs=(P("a"), P()), out_specs=P("a"), axis_names={"a"}
+        )
+        found = jax.jit(with_gradients(mapped))(put(x, mesh, ("a", "b")), put(w, mesh))
+    assert_trees_close(found, with_gradients(plain)(x, w))

@@ -41,6 +41,8 @@ def over_rows(
     specs = [PartitionSpec(axes) if b else PartitionSpec() for b in batched]
     for name, leaf, spec in zip(call.leaf_names, leaves, specs, strict=True):
         _check_sharding(call.name, name, leaf, spec)
+    # JAX cannot lower the residuals of a shard_map inside another, so there they are recomputed.
+    on_shard = jax.checkpoint(checked) if mesh.manual_axes else checked
     with jax.sharding.use_abstract_mesh(mesh):
         placed = [
             jax.sharding.reshard(x, NamedSharding(mesh, s))
@@ -48,7 +50,7 @@ def over_rows(
         ]
         names = frozenset(axes if isinstance(axes, tuple) else [axes])
         return jax.shard_map(
-            checked, mesh=mesh, in_specs=(specs,), out_specs=PartitionSpec(axes), axis_names=names
+            on_shard, mesh=mesh, in_specs=(specs,), out_specs=PartitionSpec(axes), axis_names=names
         )(placed)
 
 
