@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import Any, Never, NoReturn
 
 import jax.numpy as jnp
 import numpy as np
@@ -93,6 +93,9 @@ class Kernel:
     def __hash__(self) -> int:
         return hash(self._identity())
 
+    def __deepcopy__(self, memo: object) -> Kernel:
+        return self
+
     def _identity(self) -> tuple[Function, Settings]:
         return self._function, self._settings
 
@@ -107,7 +110,7 @@ class Kernel:
         grid: Sizes | None = None,
         block: Sizes | None = None,
         shared: int = 0,
-        *,
+        *misplaced: Never,
         threads: Sizes | None = None,
         cluster: Sizes | None = None,
         cooperative: bool = False,
@@ -120,6 +123,11 @@ class Kernel:
         `symbols` maps `__constant__` or `__device__` variables to their values for this launch.
         """
         name = self._function.name
+        if misplaced:
+            raise ArgumentError(
+                f"{name} takes grid, block and shared by position, but got {3 + len(misplaced)} "
+                f"values.\n  {geometry.second_call(name)}"
+            )
         shape = geometry.geometry(name, grid, block, shared, threads, cluster, cooperative)
         if symbols is not None and not (
             isinstance(symbols, Mapping) and all(isinstance(key, str) for key in symbols)
@@ -226,6 +234,9 @@ class DeviceFunction:
 
     def __hash__(self) -> int:
         return hash(self._function)
+
+    def __deepcopy__(self, memo: object) -> DeviceFunction:
+        return self
 
     __iter__ = None
 

@@ -114,6 +114,9 @@ class Module:
     def __dir__(self) -> list[str]:
         return sorted({"define", "evaluate", "from_file", *self._jaxkern.unit.names()})
 
+    def __deepcopy__(self, memo: object) -> Module:
+        return self
+
     def __repr__(self) -> str:
         return f"<jaxkern.Module with {', '.join(self._jaxkern.unit.names()) or 'no functions'}>"
 

@@ -245,3 +245,24 @@ def test_other_platforms_are_pointed_to_a_reference():
 def test_what_needs_a_gpu_points_to_the_reference(config):
     with raises(jk.LaunchError, "needs a GPU", "reference=", "use_reference"):
         cu.bounded(2, 1, **config)(jk.out(()))
+
+
+@pytest.mark.parametrize(
+    "mistake",
+    [
+        lambda: cu.scale(X, 2.0, jk.out(X), 4),
+        lambda: cu.untyped(jk.out(X)),
+        lambda: cu.scale((1,), (4,), (X, 2.0, jk.out(X), 4)),
+        lambda: cu.scale[1, 4],
+    ],
+)
+def test_a_launch_in_the_style_of_another_library_shows_ours(mistake):
+    with pytest.raises(jk.Error, match=r"\(grid, block\)\(arguments\)"):
+        mistake()
+
+
+def test_a_numpy_fill_that_would_wrap_around_is_refused():
+    launch = cu.untyped(1, 1)
+    assert launch(jk.out(2, np.int8, fill=np.array([-128, 127]))).tolist() == [-128, 127]
+    with pytest.raises(jk.ArgumentError, match="300, which does not fit in -128 to 127"):
+        launch(jk.out(2, np.int8, fill=np.array([1, 300])))

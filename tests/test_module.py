@@ -115,3 +115,11 @@ def test_ctype_spells_a_dtype():
         "__nv_bfloat16",
         "bool",
     ]
+
+
+def test_a_model_that_holds_a_module_or_its_functions_can_be_deep_copied():
+    module = jk.Module("__device__ int f() { return 7; } __global__ void k(int* y) { *y = f(); }")
+    model = {"module": module, "kernel": module.k, "function": module.f}
+    copied = copy.deepcopy(model)
+    assert copied == model
+    assert copied["kernel"](1, 1)(jk.out(())) == 7

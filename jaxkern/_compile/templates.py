@@ -39,7 +39,10 @@ def split_arguments(text: str) -> list[str]:
 def check_explicit(name: str, head: Head, arguments: Sequence[Argument]) -> None:
     """Refuses too many arguments, and a type or a number in the place of the other."""
     if head.template is None:
-        raise ArgumentError(f"{name} is not a template, so it takes no arguments in [...].")
+        raise ArgumentError(
+            f"{name} is not a template, so it takes no arguments in [...].\n"
+            f"  A launch's sizes go in parentheses: {name}(grid, block)(arguments)."
+        )
     if len(arguments) > len(head.template) and not any(slot.is_pack for slot in head.template):
         raise ArgumentError(
             f"{describe(name, head)} takes {len(head.template)} template arguments, "

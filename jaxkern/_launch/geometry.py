@@ -11,6 +11,7 @@ import jax
 import numpy as np
 
 from jaxkern._errors import LaunchError
+from jaxkern._launch.arguments import Const, InOut, Out
 from jaxkern._launch.arrays import describe
 
 Dim3 = tuple[int, int, int]
@@ -81,17 +82,21 @@ def size(name: str, what: str, value: Any, least: int = 0) -> int:
     return number
 
 
+def second_call(name: str) -> str:
+    """Advice for one who gives the kernel's arguments along with its sizes."""
+    return f"The kernel's arguments go in a second call: {name}(grid, block)(arguments)."
+
+
 def _explain(name: str, value: Any) -> str:
     if jax.export.is_symbolic_dim(value):
         return (
             f"the symbolic size {value}.\n"
             "  A launch is fixed when tracing: export once for each concrete shape."
         )
-    if getattr(value, "ndim", 0):
-        return (
-            f"{describe(value)}.\n"
-            f"  The kernel's arguments go in a second call: {name}(grid, block)(arguments)."
-        )
+    if isinstance(value, Out | InOut | Const):
+        return f"a buffer.\n  {second_call(name)}"
+    if getattr(value, "ndim", 0) or isinstance(value, tuple):
+        return f"{describe(value)}.\n  {second_call(name)}"
     if isinstance(value, jax.core.Tracer):
         return (
             f"the traced {describe(value)}.\n"

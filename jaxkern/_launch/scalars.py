@@ -107,4 +107,7 @@ def fill(value: Any, buffer: Buffer) -> Any:
         check_traced(value, buffer.dtype, what)
     elif not np.can_cast(value.dtype, buffer.dtype, "same_kind"):
         raise Mismatch(f"{what}, but got {describe(value)}.\nCast it with .astype().")
+    elif value.size and not jnp.issubdtype(buffer.dtype, jnp.inexact):
+        for extreme in (value.min(), value.max()):
+            convert(extreme, buffer.dtype, what)
     return value.astype(buffer.dtype)
