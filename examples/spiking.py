@@ -101,18 +101,17 @@ def network(weights: jax.Array, wiring: Wiring, inputs: jax.Array) -> jax.Array:
     add it to a total. Here a `tally` of the weights rides through the scan, unread. Its cotangent
     is that total, to which each step adds in place.
     """
-    fixed = jax.lax.stop_gradient(weights)
-    return simulate(lambda s, tally: deliver_with_tally(s, fixed, wiring, tally), inputs, weights)
+    return simulate(lambda s, tally: deliver_with_tally(s, weights, wiring, tally), inputs, weights)
 
 
 @jk.op
-def deliver_with_tally(spikes: jax.Array, fixed: jax.Array, wiring: Wiring, tally: Any) -> Any:
-    return deliver(spikes, fixed, wiring), tally
+def deliver_with_tally(spikes: jax.Array, weights: jax.Array, wiring: Wiring, tally: Any) -> Any:
+    return deliver(spikes, weights, wiring), tally
 
 
 def backward(saved: Any, cotangents: Any) -> tuple[jax.Array | None, ...]:
-    (spikes, fixed, wiring), (g, total) = saved, cotangents
-    return to_spikes(g, fixed, wiring), None, None, to_weights(g, spikes, wiring, total)
+    (spikes, weights, wiring), (g, total) = saved, cotangents
+    return to_spikes(g, weights, wiring), None, None, to_weights(g, spikes, wiring, total)
 
 
 deliver_with_tally.defvjp(lambda *args: (deliver_with_tally(*args), args[:3]), backward)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from support import normal
 
+import jaxkern as jk
 from examples import farthest_points, histogram, recurrence, rms_norm, spiking
 
 
@@ -177,6 +178,13 @@ def test_a_batch_of_spiking_networks_has_the_spikes_and_the_gradient_of_dense_on
     expected = run(dense)
     assert all(array.any() for array in expected)
     assert_close(run(spiking.network), expected, 1e-4)
+
+
+def test_a_second_derivative_of_the_spiking_network_is_an_error_and_not_zero():
+    weights, wiring = ragged_network(1)
+    gradient = jax.grad(lambda weights: spiking.network(weights, wiring, normal(4, 1)).sum())
+    with pytest.raises(jk.Error, match="to_spikes has no derivative"):
+        jax.grad(lambda weights: gradient(weights).sum())(weights)
 
 
 def rms_norm_in_numpy(x, weight, dy, eps=1e-6):
