@@ -395,3 +395,24 @@ def test_an_export_for_several_platforms_holds_the_kernel_and_the_reference():
     )(x, w)
     assert "atan2" in exported.mlir_module()
     assert_allclose(exported.call(x, w), x * w)
+
+
+def test_a_second_derivative_through_scan_keeps_the_rule():
+    def derivatives(decorate):
+        step = decorate(lambda s, w, t: (s * w, t))
+        step.defvjp(
+            lambda s, w, t: (step(s, w, t), (s, w)),
+            lambda saved, g: (g[0] * saved[1], None, g[1] + g[0] * saved[0]),
+        )
+
+        def loss(w):
+            def body(carry, _):
+                carry = step(jnp.sin(carry[0]), jax.lax.stop_gradient(w), carry[1])
+                return carry, carry[0]
+
+            return jax.lax.scan(body, (1.0, w), length=3)[1].sum()
+
+        through_value = jax.grad(lambda w: jax.value_and_grad(loss)(w)[0])
+        return [through_value(0.5), jax.grad(jax.grad(loss))(0.5)]
+
+    np.testing.assert_allclose(derivatives(jk.op), derivatives(jax.custom_vjp), rtol=1e-6)

@@ -66,9 +66,26 @@ class Operation:
     def __call__(self, operands: Leaves) -> Leaves:
         if not (self.rules.fwd or self.rules.jvp):
             return self._value(operands)
-        wrapped = jax.custom_jvp(lambda *xs: tied(self._value(list(xs)), list(xs)))
+
+        def value(*xs: Any) -> Leaves:
+            return tied(self._value(list(xs)), list(xs))
+
+        needs_guard = self.rules.fwd and not (self.rules.transposes or self.rules.reference)
+        wrapped = jax.custom_jvp(self._guarded(value) if needs_guard else value)
         wrapped.defjvp(self._jvp, symbolic_zeros=True)
         return wrapped(*operands)
+
+    def _guarded(self, value: Function) -> Function:
+        """`value`, with the op's derivative once more.
+
+        Differentiating a loop strips the `custom_jvp`s in its body but keeps the `custom_vjp`s. A
+        second derivative would otherwise come from the op's function, and not from its rule.
+        """
+        guarded = jax.custom_vjp(value)
+        guarded.defvjp(
+            lambda *xs: jax.vjp(lambda *ys: self(list(ys)), *xs), lambda back, cts: back(cts)
+        )
+        return lambda *xs: guarded(*xs)
 
     # The value, which is all that an op with only transposes or a reference needs.
 
