@@ -1,6 +1,6 @@
 """The stress trials that are too long for the test suite, on the default backend.
 
-python scripts/stress.py [launches] [kernels] [large] [killed]
+python scripts/stress.py [launches] [kernels] [plateau] [large] [killed]
 """
 
 from __future__ import annotations
@@ -40,14 +40,14 @@ def memory() -> tuple[int, int]:
     return host, total - free
 
 
-def levels_off(quarter: Callable[[int], None], allowed: int) -> None:
-    """Runs four quarters of a trial. The last may add `allowed` bytes at most."""
+def levels_off(quarter: Callable[[int], None], host: int = 4 * MIB) -> None:
+    """Runs four quarters of a trial. The last may add `host` bytes, and 4 MiB on the device."""
     used = []
     for index in range(4):
         quarter(index)
         used.append(memory())
     print("  MiB after each quarter, host and device:", [(h // MIB, d // MIB) for h, d in used])
-    assert all(last - before <= allowed for before, last in zip(*used[-2:], strict=True))
+    assert used[3][0] - used[2][0] <= host and used[3][1] - used[2][1] <= 4 * MIB
 
 
 def launches() -> None:
@@ -66,19 +66,28 @@ def launches() -> None:
             x = fifty(x)
         np.testing.assert_array_equal(x, 250_000)
 
-    levels_off(quarter, 4 * MIB)
+    levels_off(quarter)
 
 
-def kernels() -> None:
-    """2,000 kernels, each made, launched and dropped."""
-    zeros = jnp.zeros(32, jnp.int32)
+def make_and_drop(count: int, host: int) -> None:
+    zeros, each = jnp.zeros(32, jnp.int32), count // 4
 
     def one(step: int) -> None:
         add = jk.Module(ADD, defines={"STEP": step}).add
         np.testing.assert_array_equal(add(1, 32)(jk.inout(zeros)), step)
 
     with concurrent.futures.ThreadPoolExecutor(min(8, os.cpu_count() or 1)) as pool:
-        levels_off(lambda i: list(pool.map(one, range(500 * i, 500 * i + 500))), 24 * MIB)
+        levels_off(lambda i: list(pool.map(one, range(each * i, each * (i + 1)))), host)
+
+
+def kernels() -> None:
+    """2,000 kernels, each made, launched and dropped. Only JAX's caches may keep anything."""
+    make_and_drop(2000, host=500 * 64 * 1024)
+
+
+def plateau() -> None:
+    """6,000 such kernels. JAX's caches are full at 2,048, and then host memory is level too."""
+    make_and_drop(6000, host=4 * MIB)
 
 
 def large() -> None:
@@ -135,7 +144,7 @@ def killed() -> None:
 
 
 if __name__ == "__main__":
-    trials = {trial.__name__: trial for trial in (launches, kernels, large, killed)}
+    trials = {trial.__name__: trial for trial in (launches, kernels, plateau, large, killed)}
     if unknown := set(sys.argv[1:]) - set(trials):
         sys.exit(f"No such trial: {', '.join(unknown)}. There are: {', '.join(trials)}.")
     for name in sys.argv[1:] or trials:

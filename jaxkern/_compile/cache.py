@@ -17,7 +17,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 DEFAULT_MAX_BYTES = 1 << 30
-_MEMORY_BYTES = 64 << 20
+_MEMORY_BYTES = 8 << 20
 _ABANDONED_SECONDS = 3600
 _ENTRY = r"[\w.-]+-[0-9a-f]{32}\.\w+(?P<partial>\.[0-9a-f]{16}\.part)?"
 
