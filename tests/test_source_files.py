@@ -64,7 +64,7 @@ def test_includes_are_found_as_nvcc_finds_them(tmp_path):
     files = {
         "src/main.cu": """
             #include "a/first.h"
-            #include "../shared/second.h"
+            #include "../common/second.h"
             #include <third.h>
             #define HEADER(name) <a/name.h>
             #include HEADER(computed)
@@ -75,8 +75,8 @@ def test_includes_are_found_as_nvcc_finds_them(tmp_path):
         "src/a/first.h": '#pragma once\n#include "value.h"\nconstexpr int first = A;',
         "src/a/value.h": "#define A 1",
         "src/a/computed.h": '#include "sub/given.h"\nconstexpr int computed = 1000;',
-        "shared/second.h": '#include "value.h"\nconstexpr int second = B;',
-        "shared/value.h": "#define B 10",
+        "common/second.h": '#include "value.h"\nconstexpr int second = B;',
+        "common/value.h": "#define B 10",
         "lib/third.h": '#ifndef T\n#define T\n#include "third.h"\nenum { third = 100 };\n#endif',
     }
     headers = {"sub/given.h": '#include "inner.h"', "sub/inner.h": "constexpr int given = 10000;"}
