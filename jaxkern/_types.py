@@ -35,6 +35,12 @@ class CType:
     count: int = 1
     fields: tuple[Field, ...] = ()
 
+    @property
+    def by_value(self) -> CType:
+        """What a reference to const refers to, which is as good; or else the type itself."""
+        referent = self.element if self.kind is Kind.OPAQUE else None
+        return referent if referent and referent.const else self
+
 
 @dataclass(frozen=True)
 class Field:

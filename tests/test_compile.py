@@ -311,6 +311,18 @@ def test_defines_reach_the_compiler_as_text(tmp_path, monkeypatch):
     assert not list(tmp_path.iterdir())
 
 
+def test_a_macro_spells_a_python_type_as_ctype_does():
+    for kind in bool, int, float, complex:
+        module = jk.Module("#include <cuda/std/complex>", defines={"T": kind})
+        assert module.evaluate(f"cuda::std::is_same_v<T, {jk.ctype(kind)}>")
+
+
+@pytest.mark.parametrize("value", [np.floating, np.number, list, [1]])
+def test_a_macro_that_is_no_number_dtype_or_text_is_refused(value):
+    with pytest.raises(jk.ArgumentError, match="The macro A must be a number"):
+        TEMPLATES.define(A=value)
+
+
 def test_a_define_that_the_source_would_override_is_refused():
     assert compute(["TILE"], "#ifndef TILE\n#define TILE 1\n#endif", defines={"TILE": 2}) == [2]
     with pytest.raises(jk.CompileError, match=r"TILE is given in defines.*#ifndef TILE"):

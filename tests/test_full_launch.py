@@ -278,6 +278,18 @@ def test_a_launch_that_cannot_work_is_refused_when_tracing(launch, message):
         jax.eval_shape(launch, normal(64, 32))
 
 
+def test_a_grid_that_would_count_clusters_is_refused():
+    with jk.options(arch="sm_90a"):
+        ptx = groups.ring_of_4.ptx.replace(
+            ".explicitcluster", ".blocksareclusters\n.reqntid 32, 1, 1"
+        )
+        if float(ptx.partition(".version")[2].split()[0]) < 9:
+            pytest.skip("__block_size__ needs CUDA 13")
+        kernel = jk.load(ptx).ring_of_4
+        with pytest.raises(jk.LaunchError, match="would make the grid count clusters"):
+            jax.eval_shape(lambda x: ring(x, kernel, None), normal(64, 32))
+
+
 @pytest.mark.parametrize(
     ("shape", "box", "swizzle", "message"),
     [

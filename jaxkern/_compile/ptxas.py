@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import os
 import re
-import subprocess
-import tempfile
 from collections.abc import Sequence
 
-from jaxkern._compile import cache, toolchain
+from jaxkern._compile import cache, toolchain, tools
 from jaxkern._errors import CompileError, ToolchainError
 
 
@@ -22,20 +20,9 @@ def assemble(ptx: str, arch: str, options: Sequence[str] = ()) -> bytes:
 
 
 def _run(program: str, ptx: str, arch: str, options: Sequence[str]) -> bytes:
-    try:
-        with tempfile.TemporaryDirectory(prefix="jaxkern-") as folder:
-            with open(os.path.join(folder, "kernel.ptx"), "w", encoding="utf-8") as stream:
-                stream.write(ptx)
-            command = [program, f"-arch={arch}", *options, "kernel.ptx", "-o", "kernel.cubin"]
-            result = subprocess.run(command, cwd=folder, capture_output=True, check=False)
-            if result.returncode == 0:
-                with open(os.path.join(folder, "kernel.cubin"), "rb") as output:
-                    return output.read()
-    except OSError as error:
-        raise ToolchainError(
-            f"Cannot run {program}: {error}. It needs a temporary folder with space; set TMPDIR."
-        ) from error
-    log = (result.stderr + result.stdout).decode(errors="replace").strip()
+    cubin, log = tools.make_cubin([program, f"-arch={arch}", *options], "kernel.ptx", ptx.encode())
+    if cubin is not None:
+        return cubin
     if "Unsupported .version" in log or "is not defined for option 'gpu-name'" in log:
         raise ToolchainError(
             f"{program} is too old for this PTX or for {arch}:\n{log}\n"

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import numbers
 import os
@@ -130,8 +131,10 @@ def _macro_text(name: str, value: Any) -> str:
     if isinstance(value, type) or (hasattr(value, "itemsize") and not hasattr(value, "dtype")):
         import numpy as np
 
-        if np.dtype(value) != object:
-            return dtypes.spell(np.dtype(value).name)
+        with contextlib.suppress(TypeError):  # as for the abstract np.floating
+            dtype = np.dtype(np.complex64 if value is complex else value)
+            if dtype.kind != "O":
+                return dtypes.spell(dtype.name)
     raise ArgumentError(
         f"The macro {name} must be a number, a bool, a dtype or C++ text, got {value!r}."
     )

@@ -8,11 +8,9 @@ from __future__ import annotations
 import contextlib
 import os
 import re
-import subprocess
-import tempfile
 from collections.abc import Iterable
 
-from jaxkern._compile import nvrtc, toolchain
+from jaxkern._compile import nvrtc, toolchain, tools
 from jaxkern._compile.flags import Flags
 from jaxkern._errors import CompileError, ToolchainError
 from jaxkern._source.files import File
@@ -104,39 +102,19 @@ def assemble(program: str, ir: bytes, arch: str, name: str) -> tuple[bytes, str]
 
 def _run(program: str, ir: bytes, arch: str) -> tuple[bytes | None, str]:
     target = f"--gpu-name={arch.rstrip('af')}"  # It always uses all that an architecture has.
-    try:
-        with tempfile.TemporaryDirectory(prefix="jaxkern-") as folder:
-            with open(os.path.join(folder, "kernel.tilebc"), "wb") as stream:
-                stream.write(ir)
-            status, log = _call([program, target, "kernel.tilebc", "-o", "kernel.cubin"], folder)
-            if status:
-                return None, log or f"tileiras ended with status {status}."
-            with open(os.path.join(folder, "kernel.cubin"), "rb") as output:
-                return output.read(), log
-    except OSError as error:
-        raise ToolchainError(
-            f"Cannot run {program}: {error}. It needs a temporary folder with space; set TMPDIR."
-        ) from error
-
-
-def _call(command: list[str], folder: str | None = None) -> tuple[int, str]:
-    # These would send tileiras to another toolkit for its ptxas and NVVM.
-    misleading = ("CUDA_HOME", "CUDA_PATH", "CUDA_ROOT")
-    env = {name: value for name, value in os.environ.items() if name not in misleading}
-    result = subprocess.run(command, cwd=folder, env=env, capture_output=True, check=False)
-    log = (result.stderr + result.stdout).decode(errors="replace")
-    return result.returncode, log.replace(f'"{os.getcwd()}/', '"').strip()
+    cubin, log = tools.make_cubin([program, target], "kernel.tilebc", ir)
+    return cubin, log.replace(f'"{os.getcwd()}/', '"')
 
 
 def _check_health(program: str, subject: str) -> None:
     """Raises if the fault may be the toolchain's, since tileiras seldom says whose it is."""
-    tools = {path: _version_of(path) for path in (program, _ptxas_of(program))}
+    parts = {path: _version_of(path) for path in (program, _ptxas_of(program))}
     result = nvrtc.run(_TRIVIAL, {}, ["--std=c++20", _OPTION], [], ["TileIR"])
     cubin, log = _run(program, result.outputs.get("TileIR", b""), "sm_90")
-    own, ptxas = tools.values()
+    own, ptxas = parts.values()
     if cubin is None or (own != ptxas and ptxas is not None):
-        tools = {toolchain.nvrtc().path: toolchain.nvrtc().version, **tools}
-        found = "".join(f"\n    {_spell(version)}: {path}" for path, version in tools.items())
+        parts = {toolchain.nvrtc().path: toolchain.nvrtc().version, **parts}
+        found = "".join(f"\n    {_spell(version)}: {path}" for path, version in parts.items())
         said = f'\n  Of a trivial kernel, tileiras says "{log}".' if cubin is None else ""
         raise unusable(subject, f"these, with their NVVM, do not work together:{found}{said}")
 
@@ -157,7 +135,7 @@ def _ptxas_of(program: str) -> str:
 
 def _version_of(program: str) -> tuple[int, ...] | None:
     with contextlib.suppress(OSError):
-        return _version(_call([program, "--version"])[1].partition("release ")[2]) or None
+        return _version(tools.call([program, "--version"])[1].partition("release ")[2]) or None
     return None
 
 

@@ -80,10 +80,10 @@ def instantiate(
     assert template is not None
     chosen = template.instantiate(computed)
     result, parameters = chosen.prototype(arch)
-    types = tuple(_referent(parameter.ctype) for parameter in parameters)
+    types = tuple(parameter.ctype.by_value for parameter in parameters)
     for slot, ctype in zip(head_of(function).slots, types, strict=True):
         _require_scalar(function.name, f"its parameter `{slot.name}`", ctype)
-    result = _referent(result)
+    result = result.by_value
     _require_scalar(function.name, "its result", result)
     return Instance(chosen, types, result, _output_dtype(function, stored, result, arch))
 
@@ -108,12 +108,6 @@ def check_arguments(instance: Instance, arrays: Sequence[Any]) -> None:
 
 def _bare(slot: Slot) -> tuple[str, ...]:
     return tuple(token for token in slot.type if token not in ("&", "&&"))
-
-
-def _referent(ctype: CType) -> CType:
-    """A reference to const is as good as a value."""
-    is_view = ctype.kind is Kind.OPAQUE and ctype.element is not None and ctype.element.const
-    return ctype.element if is_view and ctype.element else ctype
 
 
 def _require_scalar(name: str, what: str, ctype: CType) -> None:

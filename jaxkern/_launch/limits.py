@@ -183,6 +183,11 @@ def _with_cluster(
         needs_gpu(name, "a cluster")
     if target.capability < 90:
         raise LaunchError(f"{name}: clusters need sm_90 or later, but the target is {target.arch}.")
+    if needs.grid_counts_clusters and math.prod(cluster) > 1:
+        raise LaunchError(
+            f"{name}: the cluster in its __block_size__ would make the grid count clusters, but "
+            "here a grid counts blocks.\n  Declare __launch_bounds__ and __cluster_dims__ instead."
+        )
     most = 16 if attributes.get(settings, "non_portable_cluster_size_allowed") else 8
     if math.prod(cluster) > most:
         raise LaunchError(

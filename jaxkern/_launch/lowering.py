@@ -19,13 +19,7 @@ from jaxkern._launch.layout import layout, leading_shapes
 Shape = tuple[int, ...]
 
 
-def lower(
-    platform: str,
-    ctx: Any,
-    operands: Sequence[Any],
-    launch: Launch,
-    batch: Shape,
-) -> Any:
+def lower(platform: str, ctx: Any, operands: Sequence[Any], launch: Launch, batch: Shape) -> Any:
     binding = launch.binding
     if 0 in batch:
         empty = mlir.lower_fun(lambda: [jnp.zeros(a.shape, a.dtype) for a in ctx.avals_out], True)

@@ -30,14 +30,19 @@ launch_p = Primitive("jaxkern_launch")
 launch_p.multiple_results = True
 
 
-def _impl(*operands: jax.Array, **params: Any) -> Sequence[jax.Array]:
-    with jax.disable_jit(False):
-        return _jitted_bind(*operands, **params)
+def run_jitted(primitive: Primitive, *parameters: str) -> None:
+    """Makes an eager `bind` of a primitive with those parameters run its lowering."""
 
+    def bind(*operands: jax.Array, **params: Any) -> Any:
+        return primitive.bind(*operands, **params)
 
-@functools.partial(jax.jit, static_argnames=("launch", "batch"))
-def _jitted_bind(*operands: jax.Array, launch: Launch, batch: tuple[int, ...]) -> Any:
-    return launch_p.bind(*operands, launch=launch, batch=batch)
+    jitted = jax.jit(bind, static_argnames=parameters)
+
+    def impl(*operands: jax.Array, **params: Any) -> Sequence[jax.Array]:
+        with jax.disable_jit(False):
+            return jitted(*operands, **params)
+
+    primitive.def_impl(impl)
 
 
 @functools.cache
@@ -86,15 +91,10 @@ def _transpose(*_: Any, launch: Launch, batch: tuple[int, ...]) -> NoReturn:
 
 
 def _lower(
-    platform: str | None,
-    ctx: Any,
-    *operands: Any,
-    launch: Launch,
-    batch: tuple[int, ...],
+    platform: str | None, ctx: Any, *operands: Any, launch: Launch, batch: tuple[int, ...]
 ) -> Any:
-    from jaxkern._launch import (
-        lowering,  # It brings the PTX tools, which importing need not pay for.
-    )
+    # It brings the PTX rewrites, which importing need not pay for.
+    from jaxkern._launch import lowering
 
     if platform is None:
         raise Error(
@@ -114,7 +114,7 @@ def _lower(
     return lowering.lower(platform, ctx, operands, launch, batch)
 
 
-launch_p.def_impl(_impl)
+run_jitted(launch_p, "launch", "batch")
 launch_p.def_effectful_abstract_eval(_abstract_eval)
 batching.primitive_batchers[launch_p] = functools.partial(batch_rule, launch_p)
 ad.primitive_jvps[launch_p] = _jvp

@@ -45,6 +45,7 @@ class Bounds(NamedTuple):
     required_cluster: Extent | None
     static_shared: int
     uses_grid_sync: bool
+    grid_counts_clusters: bool = False
 
 
 def entries(ptx: str) -> tuple[Entry, ...]:
@@ -67,6 +68,7 @@ def bounds(ptx: str, symbol: str) -> Bounds:
         extent(entry, "reqnctapercluster"),
         layout_size(v for v in variables if v.space == "shared"),
         _syncs_grid(module, functions),
+        "blocksareclusters" in entry.directives,
     )
 
 

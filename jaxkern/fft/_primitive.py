@@ -14,23 +14,13 @@ from jax.interpreters import ad, batching, mlir
 from jaxkern._errors import Error
 from jaxkern._launch import sharding
 from jaxkern._launch.binding import Role
-from jaxkern._launch.primitive import Primitive, batch_rule
+from jaxkern._launch.primitive import Primitive, batch_rule, run_jitted
 from jaxkern.fft import _lowering
 from jaxkern.fft._spec import Shape
 from jaxkern.fft._transform import Transform
 
 fft_p = Primitive("jaxkern_fft")
 fft_p.multiple_results = True
-
-
-def _impl(*operands: jax.Array, **params: Any) -> Sequence[jax.Array]:
-    with jax.disable_jit(False):
-        return _jitted_bind(*operands, **params)
-
-
-@functools.partial(jax.jit, static_argnames=("transform", "batch"))
-def _jitted_bind(*operands: jax.Array, transform: Transform, batch: Shape) -> Any:
-    return fft_p.bind(*operands, transform=transform, batch=batch)
 
 
 def _abstract_eval(*operands: ShapedArray, transform: Transform, batch: Shape) -> list[ShapedArray]:
@@ -83,7 +73,7 @@ def _lower(
     return _lowering.lower(platform, ctx, operands, transform, batch)
 
 
-fft_p.def_impl(_impl)
+run_jitted(fft_p, "transform", "batch")
 fft_p.def_abstract_eval(_abstract_eval)
 batching.primitive_batchers[fft_p] = functools.partial(batch_rule, fft_p)
 ad.primitive_jvps[fft_p] = _jvp

@@ -76,8 +76,8 @@ def signature(function: SourceFunction, arch: str, is_store: bool) -> Signature:
 
 def _read(function: SourceFunction, arch: str, is_store: bool) -> Signature:
     result, declared = function.prototype(arch)
-    parameters = tuple(Parameter(p.name, _by_value(p.ctype)) for p in declared)
-    found = Signature(function.expression, _by_value(result), parameters, is_store)
+    parameters = tuple(Parameter(p.name, p.ctype.by_value) for p in declared)
+    found = Signature(function.expression, result.by_value, parameters, is_store)
     if fault := _fault(found):
         raise ArgumentError(f"{found}\n  {fault}.\n  {_FORMS[is_store]}")
     if all(parameter.ctype.kind is not Kind.STRUCT for parameter in parameters):
@@ -88,11 +88,6 @@ def _read(function: SourceFunction, arch: str, is_store: bool) -> Signature:
     return dataclasses.replace(
         found, parameters=tuple(Parameter(p.name, q.ctype) for p, q in pairs)
     )
-
-
-def _by_value(ctype: CType) -> CType:
-    is_reference = ctype.kind is Kind.OPAQUE and ctype.element is not None
-    return ctype.element if is_reference and ctype.element and ctype.element.const else ctype
 
 
 def _fault(found: Signature) -> str | None:
