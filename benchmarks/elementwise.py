@@ -1,16 +1,15 @@
-"""Elementwise functions and eager calls.
+"""Elementwise functions.
 
 The simple function is `a * x + y` over 2^27 elements, with a scalar `a`: in float32, in bfloat16,
 and with `y` broadcast along rows. Both sides move the same bytes, so times compare as bandwidths.
 
 Kepler's equation is solved by Newton's method for 2^24 mean anomalies in [0, 2 pi), with
-eccentricities in [0, 0.9). The function stops when its step is below 1e-5. It is compiled with
-`--use_fast_math`, for the hardware's sine and division, and without, for the arithmetic that XLA
-uses; results must agree to 1e-4. The rival is the faster of a `while_loop` with the same test, and
-as many unrolled steps as that loop takes. The gradient is that of the sum, in both arguments. Its
-rival is the faster of `jax.grad` of the unrolled steps, and an implicit derivative after them.
-
-The eager call is that of an op with a VJP rule on 1,024 floats, against a jitted `x * y`.
+eccentricities in [0, 0.9). The plain function stops when its step is below 1e-5, and is compiled
+with and without `--use_fast_math`. The tuned one takes the hardware's sine and division until its
+step is below 1e-3, and then one step in XLA's arithmetic, which gives it XLA's accuracy. The rival
+is the faster of a `while_loop` with the plain test, and as many unrolled steps as that loop takes.
+The gradient is that of the sum, in both arguments. Its rival is the faster of `jax.grad` of the
+unrolled steps, and an implicit derivative after them.
 """
 
 from __future__ import annotations
@@ -40,9 +39,14 @@ template <class T> __device__ T kepler(T mean, T e) {
   return angle;
 }
 
-__global__ void multiply(const float* x, const float* y, float* z, int n) {
-  int i = blockIdx.x * blockDim.x + threadIdx.x;
-  if (i < n) z[i] = x[i] * y[i];
+template <class T> __device__ T tuned_kepler(T mean, T e) {
+  T angle = mean + e * __sinf(mean);
+  for (int i = 0; i < 20; ++i) {
+    T step = __fdividef(angle - e * __sinf(angle) - mean, 1 - e * __cosf(angle));
+    angle -= step;
+    if (fabs(step) < 1e-3f) break;
+  }
+  return angle - (angle - e * sin(angle) - mean) / (1 - e * cos(angle));
 }
 """
 cu = jk.Module(SOURCE)
@@ -109,32 +113,21 @@ def _kepler() -> Iterator[Row]:
         slope = 1 / (1 - e * jnp.cos(angle))
         return slope, slope * jnp.sin(angle)
 
-    ops = [jk.elementwise(m.kepler) for m in (jk.Module(SOURCE, options=["--use_fast_math"]), cu)]
+    fast_math = jk.Module(SOURCE, options=["--use_fast_math"])
+    ops = list(map(jk.elementwise, (cu.tuned_kepler, fast_math.kepler, cu.kepler)))
     values = {f"{steps} unrolled steps": unrolled, "while_loop": lambda *xs: _looped(*xs)[0]}
     gradients = {"jax.grad": _gradient(unrolled), "implicit derivative": implicit}
     for name, ours, rivals, tolerance in [
         ("Kepler's equation", ops, values, 1e-4),
         ("Kepler's gradient", list(map(_gradient, ops)), gradients, 2e-3),
     ]:
-        fast, exact, *times = _times(args, tolerance, *ours, *rivals.values())
+        tuned, fast, plain, *times = _times(args, tolerance, *ours, *rivals.values())
         best, rival = min(zip(times, rivals, strict=True))
-        yield Row(f"{name}, fast math", fast, rival, best, target=2)
-        yield Row(f"{name}, XLA's arithmetic", exact, rival, best)
-
-
-def _eager() -> Iterator[Row]:
-    @jk.op
-    def multiply(x: jax.Array, y: jax.Array) -> jax.Array:
-        return cu.multiply(threads=x.size)(x, y, jk.out(x), x.size)
-
-    multiply.defvjp(lambda x, y: (multiply(x, y), (x, y)), lambda r, g: (g * r[1], g * r[0]))
-    x, plain = jnp.arange(1024.0), jax.jit(lambda x, y: x * y)
-    np.testing.assert_array_equal(multiply(x, x), plain(x, x))
-    ours, rival = race(lambda: multiply(x, x), lambda: plain(x, x), rounds=21)
-    yield Row("Eager call of an op", ours, "jitted jax.numpy", rival, target=1 / 1.1)
+        yield Row(f"{name}, tuned", tuned, rival, best, target=2)
+        yield Row(f"{name}, plain with fast math", fast, rival, best, target=2)
+        yield Row(f"{name}, plain", plain, rival, best)
 
 
 def run() -> Iterator[Row]:
     yield from _simple()
     yield from _kepler()
-    yield from _eager()

@@ -1,6 +1,7 @@
 """FFTs with fused callbacks.
 
-The two FFT examples run against `jax.numpy.fft`, plain cuFFT and CuPy's callbacks.
+The two FFT examples run against `jax.numpy.fft` and, where CuPy is installed, plain cuFFT and
+CuPy's callbacks.
 
 The convolution is `ifft(fft(x) * h)` over 256 MiB of complex64, in rows of 1,024 or 4,096. Its
 floor is cuFFT's two transforms alone, with no product and no scale.
@@ -15,10 +16,11 @@ into `h`. Temporary memory is XLA's count, which includes our work area but not 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import importlib
+import importlib.util
+from collections.abc import Iterator
 from typing import Any
 
-import cupy
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -29,31 +31,7 @@ from examples import convolution, spectrogram
 NEEDS = "gpu"
 
 LENGTH, HOP, FRAMES = 1024, 256, 2**17
-
-_MULTIPLY = """
-__device__ void store(void* y, unsigned long long i, float2 v, void* h, void*) {
-  float2 w = __ldg((float2*)h + i % LENGTH);
-  ((float2*)y)[i] = make_float2(v.x * w.x - v.y * w.y, v.x * w.y + v.y * w.x);
-}"""
-# CuPy fails to plan with two callbacks of some names, such as `load` and `store`.
-_FRAME = """
-__device__ float frame_by_window(void* signal, unsigned long long i, void* window, void*) {
-  return ((float*)signal)[i / 1024 * 256 + i % 1024] * ((float*)window)[i % 1024];
-}"""
-_POWER = """
-__device__ void square_magnitude(void* y, unsigned long long i, float2 v, void*, void*) {
-  ((float*)y)[i] = v.x * v.x + v.y * v.y;
-}"""
-
-
-class _Pending:
-    """Lets the harness wait for CuPy as it does for JAX."""
-
-    def __init__(self, array: Any) -> None:
-        self.array = array
-
-    def block_until_ready(self) -> None:
-        cupy.cuda.get_current_stream().synchronize()
+PEERS = importlib.util.find_spec("cupy") and importlib.import_module("benchmarks.fft_peers")
 
 
 def _check(found: Any, expected: jax.Array) -> None:
@@ -61,41 +39,17 @@ def _check(found: Any, expected: jax.Array) -> None:
     assert error < 1e-5, error
 
 
-def _cupy_plan(x: Any, transform: Callable[[Any], Any], **callbacks: Any) -> Any:
-    """The plan that CuPy makes for `transform(x)`, to run without the cost of its lookup."""
-    cache = cupy.fft.config.get_plan_cache()
-    cache.clear()
-    with cupy.fft.config.set_cufft_callbacks(cb_ver="jit", **callbacks):
-        transform(x)
-    ((_, node),) = cache
-    return node.plan
-
-
 def _convolution(n: int) -> Iterator[Row]:
     x = jax.random.normal(jax.random.key(0), (2**25 // n, n), jnp.complex64)
     h = jax.random.normal(jax.random.key(1), (n,), jnp.complex64)
     ours, rival = jax.jit(convolution.convolve), jax.jit(convolution.reference)
 
-    cx, ch = cupy.from_dlpack(x), cupy.from_dlpack(h) / n
-    spectrum, y = cupy.empty_like(cx), cupy.empty_like(cx)
-    plain = cupy.cuda.cufft.Plan1d(n, cupy.cuda.cufft.CUFFT_C2C, len(x))
-    source = _MULTIPLY.replace("LENGTH", str(n))
-    fused = _cupy_plan(
-        cx, cupy.fft.fft, cb_store=source, cb_store_name="store", cb_store_data=ch.data
-    )
-
-    def in_cupy(forward: Any) -> _Pending:
-        forward.fft(cx, spectrum, cupy.cuda.cufft.CUFFT_FORWARD)
-        plain.fft(spectrum, y, cupy.cuda.cufft.CUFFT_INVERSE)
-        return _Pending(y)
-
-    _check(ours(x, h), rival(x, h))
-    _check(in_cupy(fused).array.get(), rival(x, h))
-    own, *others = race(
-        lambda: ours(x, h), lambda: rival(x, h), lambda: in_cupy(plain), lambda: in_cupy(fused)
-    )
+    peers = PEERS.convolutions(x, h) if PEERS else []
+    for found in (ours(x, h), *(fused().array.get() for fused in peers[1:])):
+        _check(found, rival(x, h))
+    own, *others = race(lambda: ours(x, h), lambda: rival(x, h), *peers)
     rivals = [("jax.numpy", 1.7), ("plain cuFFT, the floor", 1 / 1.2), ("CuPy callbacks", None)]
-    for seconds, (name, target) in zip(others, rivals, strict=True):
+    for seconds, (name, target) in zip(others, rivals, strict=False):
         yield Row(f"FFT convolution, n = {n}", own, name, seconds, target)
 
 
@@ -116,30 +70,16 @@ def _spectrogram() -> Iterator[Row]:
     ]
     ours, gather, reshapes = (jax.jit(form).lower(*args).compile() for form in forms)
 
-    frames, window = cupy.zeros((FRAMES, LENGTH), cupy.float32), cupy.from_dlpack(args[1])
-    frames.ravel()[: signal.size] = cupy.from_dlpack(signal)
-    y = cupy.empty((FRAMES, LENGTH // 2 + 1), cupy.complex64)
-    plain = cupy.cuda.cufft.Plan1d(LENGTH, cupy.cuda.cufft.CUFFT_R2C, FRAMES)
-    load = {"cb_load": _FRAME, "cb_load_name": "frame_by_window", "cb_load_data": window.data}
-    fused = _cupy_plan(
-        frames, cupy.fft.rfft, cb_store=_POWER, cb_store_name="square_magnitude", **load
-    )
-
-    def in_cupy(plan: Any) -> _Pending:
-        plan.fft(frames, y, cupy.cuda.cufft.CUFFT_FORWARD)
-        return _Pending(y.view(cupy.float32).ravel()[: y.size].reshape(y.shape))
-
-    for found in (ours(*args), reshapes(*args), in_cupy(fused).array.get()):
+    peers = PEERS.spectrograms(*args, FRAMES) if PEERS else []
+    for found in (ours(*args), reshapes(*args), *(fused().array.get() for fused in peers[1:])):
         _check(found, gather(*args))
-    own, *rivals, floor, peer = race(
-        *(lambda form=form: form(*args) for form in (ours, gather, reshapes)),
-        lambda: in_cupy(plain),
-        lambda: in_cupy(fused),
-    )
+    calls = [lambda form=form: form(*args) for form in (ours, gather, reshapes)]
+    own, *times = race(*calls, *peers)
     name = "Power spectrogram, n = 1024, hop 256"
-    yield Row(name, own, "jax.numpy", min(rivals), 1.4)
-    yield Row(name, own, "plain cuFFT, without framing", floor)
-    yield Row(name, own, "CuPy callbacks", peer)
+    yield Row(name, own, "jax.numpy", min(times[:2]), 1.4)
+    rivals = "plain cuFFT, without framing", "CuPy callbacks"
+    for rival, seconds in zip(rivals, times[2:], strict=False):
+        yield Row(name, own, rival, seconds)
     held, *others = (f.memory_analysis().temp_size_in_bytes for f in (ours, gather, reshapes))
     yield Row(f"{name}: temporary memory", held, "jax.numpy", min(others), 2, unit="B")
 
