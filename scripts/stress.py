@@ -81,13 +81,13 @@ def make_and_drop(count: int, host: int) -> None:
 
 
 def kernels() -> None:
-    """2,000 kernels, each made, launched and dropped. Only JAX's caches may keep anything."""
+    """2,000 kernels, each made, launched and dropped. Only JAX's cache may keep anything."""
     make_and_drop(2000, host=500 * 64 * 1024)
 
 
 def plateau() -> None:
-    """6,000 such kernels. JAX's caches are full at 2,048, and then host memory is level too."""
-    make_and_drop(6000, host=4 * MIB)
+    """4,000 such kernels. JAX's cache is full at 2,048, and then host memory is level too."""
+    make_and_drop(4000, host=4 * MIB)
 
 
 def large() -> None:

@@ -24,25 +24,29 @@ from jaxkern._launch.geometry import Geometry
 from jaxkern._launch.launch import Launch
 from jaxkern._launch.primitive import launch_p
 
+_MOST_PROGRAMS = 2048
+
 
 class Dispatcher:
     """Runs and inspects a module's kernels. What it compiles and loads dies with it."""
 
     def __init__(self) -> None:
-        self.jitted = functools.cache(_jitted)
-        self.run = self.jitted(_apply)
+        self.jitted = functools.lru_cache(_MOST_PROGRAMS)(_jitted)
         self.loaded = functools.cache(LoadedKernel)
 
 
-def _jitted(apply: Callable[[Any, Sequence[jax.Array]], Any]) -> Any:
-    """`apply(static, operands)` under jit, as a new function, with which JAX's caches die."""
+def _jitted(apply: Callable[[Any, Sequence[jax.Array]], Any], static: Any) -> Any:
+    """`apply(static, operands)` under jit, as a new function, with which JAX's caches die.
 
-    def launch(static: Any, *operands: jax.Array) -> Any:
+    JAX would hold on to a static argument.
+    """
+
+    def launch(*operands: jax.Array) -> Any:
         return apply(static, operands)
 
     # Since JAX 0.11, True leaves a call in the jaxpr, which makes lowering slower.
     inline: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
-    return jax.jit(launch, static_argnums=0, inline=inline)
+    return jax.jit(launch, inline=inline)
 
 
 def call(
@@ -71,7 +75,7 @@ def call(
     shape, settings = limits.checked(compiled, shape, settings, target)
     _check_written(compiled.name, shape, binding, target)
     launch = Launch(function, compiled, target, shape, settings, binding, origins.current())
-    return binder.outputs(dispatch.run(launch, *sharding.make_varying(binder.operands)))
+    return binder.outputs(dispatch.jitted(_apply, launch)(*sharding.make_varying(binder.operands)))
 
 
 def _check_written(name: str, shape: Geometry, binding: Binding, target: Device) -> None:

@@ -51,8 +51,8 @@ def transform(name: str, a: Any, s: Any, axes: Any, norm: Any, store: Any) -> An
         _check_store(spec, end)
         operands, outputs = [*operands, *binder.operands], binder.outputs
     static = Transform(spec, load, end, target, origins.current())
-    run = (a if isinstance(a, Load) else store).function._dispatch.jitted(_apply)
-    return outputs(run(static, *sharding.make_varying(operands)))
+    run = (a if isinstance(a, Load) else store).function._dispatch.jitted(_apply, static)
+    return outputs(run(*sharding.make_varying(operands)))
 
 
 def _as_array(name: str, a: Any) -> jax.Array:
