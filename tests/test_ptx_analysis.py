@@ -125,9 +125,9 @@ __global__ void __cluster_dims__(2, 3) clustered() {}
 def test_bounds_are_those_of_the_named_kernel(arch):
     names = ["free_of_demands", "shares", "clustered"]
     assert [analysis.bounds(*compiled(BOUNDS[name], arch)) for name in names] == [
-        (None, None, None, 0, False),
-        (192, None, None, 960, False),
-        (None, None, (2, 3, 1), 0, False),
+        (None, None, None, 0, False, False),
+        (192, None, None, 960, False, False),
+        (None, None, (2, 3, 1), 0, False, False),
     ]
 
 
