@@ -6,7 +6,7 @@ and with `y` broadcast along rows. Both sides move the same bytes, so times comp
 Kepler's equation is solved by Newton's method for 2^24 mean anomalies in [0, 2 pi), with
 eccentricities in [0, 0.9). The plain function stops when its step is below 1e-5, and is compiled
 with and without `--use_fast_math`. The tuned one takes the hardware's sine and division until its
-step is below 1e-3, and then one step in XLA's arithmetic, which gives it XLA's accuracy. The rival
+step is below 1e-3, and then one step with the exact sine, which gives it XLA's accuracy. The rival
 is the faster of a `while_loop` with the plain test, and as many unrolled steps as that loop takes.
 The gradient is that of the sum, in both arguments. Its rival is the faster of `jax.grad` of the
 unrolled steps, and an implicit derivative after them.
@@ -46,7 +46,7 @@ template <class T> __device__ T tuned_kepler(T mean, T e) {
     angle -= step;
     if (fabs(step) < 1e-3f) break;
   }
-  return angle - (angle - e * sin(angle) - mean) / (1 - e * cos(angle));
+  return angle - __fdividef(angle - e * sin(angle) - mean, 1 - e * __cosf(angle));
 }
 """
 cu = jk.Module(SOURCE)

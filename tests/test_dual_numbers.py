@@ -243,6 +243,8 @@ def test_slopes_at_the_edges_are_finite_where_the_true_ones_are():
         ("sqrt(fmax(x, T(0))) + fmax(sqrt(y), T(1))", -1, 0, [0, 0]),
         ("x * T(2) + y", np.inf, 1, [2, 1]),
         ("1 / (1 + exp(-x))", -200, 0, [0, 0]),
+        ("__fdividef(x, y)", 1, np.inf, [0, 0]),
+        ("__logf(x) + y", 0, 1, [np.inf, 1]),
         ("hypot(x, y)", 0, 0, [0, 0]),
         ("fabs(x) + fmax(y, T(0))", 0, 0, [1, 0.5]),
         ("fmin(x, y)", np.nan, 1, [0, 1]),

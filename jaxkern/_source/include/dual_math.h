@@ -168,11 +168,12 @@ __JK_BOTH(__JK_RULE3, norm3d, _times(_x / _r, _a, _r != 0), _times(_y / _r, _b, 
 __JK_BOTH(__JK_RULE3, rnorm3d, _times(-_x * _r * _r * _r, _a), _times(-_y * _r * _r * _r, _b),
           _times(-_z * _r * _r * _r, _c))
 
+// An approximate function has an approximate slope, since an exact division would cost far more.
 __JK_INTRINSIC(__expf, _r)
 __JK_INTRINSIC(__exp10f, _r* _R(_ln10))
-__JK_INTRINSIC(__logf, 1 / _x)
-__JK_INTRINSIC(__log2f, _R(1 / _ln2) / _x)
-__JK_INTRINSIC(__log10f, _R(1 / _ln10) / _x)
+__JK_INTRINSIC(__logf, ::__fdividef(1, _x))
+__JK_INTRINSIC(__log2f, ::__fdividef(_R(1 / _ln2), _x))
+__JK_INTRINSIC(__log10f, ::__fdividef(_R(1 / _ln10), _x))
 __JK_INTRINSIC(__sinf, ::__cosf(_x))
 __JK_INTRINSIC(__cosf, -::__sinf(_x))
 __JK_INTRINSIC(__tanf, 1 + _r * _r)
@@ -187,7 +188,8 @@ __JK_RULE2(__fadd_rn, _Single, _times(1, _a), _times(1, _b))
 __JK_RULE2(__fsub_rn, _Single, _times(1, _a), _times(-1, _b))
 __JK_RULE2(__fmul_rn, _Single, _times(_y, _a), _times(_x, _b))
 __JK_RULE2(__fdiv_rn, _Single, _times(1 / _y, _a), _times(-_r / _y, _b, 1 / _y != 0))
-__JK_RULE2(__fdividef, _Single, _times(1 / _y, _a), _times(-_r / _y, _b, 1 / _y != 0))
+__JK_RULE2(__fdividef, _Single, _times(::__fdividef(1, _y), _a),
+           _times(-_r* ::__fdividef(1, _y), _b, ::__fdividef(1, _y) != 0))
 __JK_RULE2(fdividef, _Single, _times(1 / _y, _a), _times(-_r / _y, _b, 1 / _y != 0))
 __JK_RULE3(__fmaf_rn, _Single, _times(_y, _a), _times(_x, _b), _times(1, _c))
 
