@@ -9,6 +9,7 @@ import concurrent.futures
 import gc
 import os
 import random
+import re
 import subprocess
 import sys
 import tempfile
@@ -30,14 +31,21 @@ ADD = "__global__ void add(int* x) { x[threadIdx.x] += STEP; }"
 
 
 def memory() -> tuple[int, int]:
-    """The resident bytes of this process, and the used bytes of the GPU."""
+    """The resident bytes of this process, on the host and on the GPU."""
     gc.collect()
     host = int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
-    if jax.default_backend() != "gpu":
-        return host, 0
+    return host, device_memory() if jax.default_backend() == "gpu" else 0
+
+
+def device_memory() -> int:
+    """In a container the driver may not know this process's id, and then all processes count."""
+    query = ["nvidia-smi", "--query-compute-apps=pid,used_memory", "--format=csv,noheader,nounits"]
+    listed = subprocess.run(query, capture_output=True, text=True, check=False).stdout
+    if own := re.findall(rf"^{os.getpid()}, (\d+)$", listed, re.MULTILINE):
+        return sum(map(int, own)) * MIB
     with driver.default_context():
         free, total = driver.call("cuMemGetInfo")
-    return host, total - free
+    return total - free
 
 
 def levels_off(quarter: Callable[[int], None], host: int = 4 * MIB) -> None:

@@ -8,12 +8,15 @@ import textwrap
 import jax
 import jaxkern._native
 import numpy as np
+import pytest
 
 import jaxkern as jk
 
 
 def run_python(code, *args, env=None, check=True):
     """Runs `code` in a fresh process, with more environment variables."""
+    if "JAXKERN_TESTS_SANITIZED" in os.environ:
+        pytest.skip("a second process that uses the GPU hangs under compute-sanitizer")
     result = subprocess.run(
         [sys.executable, "-c", textwrap.dedent(code), *map(str, args)],
         env={**os.environ, **(env or {})},

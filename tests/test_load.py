@@ -326,6 +326,7 @@ def test_relocatable_code_is_refused(build):
         jk.load(build("cubin", flags=("--compile-only",)))
 
 
+@pytest.mark.no_sanitizer
 def test_the_manual_s_driver_program_builds_and_runs_a_cubin_where_there_is_a_gpu(tmp_path):
     page = (Path(__file__).parent.parent / "docs/binaries.md").read_text()
     (tmp_path / "main.cc").write_text(page.split("```cpp\n")[1].split("```")[0])

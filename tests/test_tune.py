@@ -277,6 +277,7 @@ print([result.seconds for result in jk.tune(twice, jnp.ones(64), block=[32, 64])
 """
 
 
+@pytest.mark.no_sanitizer
 def test_another_process_gets_the_same_times_and_only_a_terminal_a_progress_bar():
     piped = run_python(SCRIPT)
     reader, terminal = pty.openpty()
