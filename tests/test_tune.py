@@ -35,6 +35,7 @@ cu = jk.Module(SOURCE)
 X = normal(64)
 SLOW = 20_000
 two_cores = pytest.mark.skipif(len(os.sched_getaffinity(0)) < 2, reason="needs two cores")
+ranks_by_time = pytest.mark.no_sanitizer
 
 
 def twice(x, work=0, block=32, factor=2, module=cu):
@@ -61,6 +62,7 @@ def timed(monkeypatch):
     return runs
 
 
+@ranks_by_time
 def test_the_fastest_configuration_wins_and_results_follow_the_choices():
     tuning = jk.tune(twice, X, expected=2 * X, work=[SLOW, 0, 4 * SLOW], block=[32])
     assert tuning.best == {"work": 0, "block": 32}
@@ -77,6 +79,7 @@ def test_where_filters_the_product_of_any_iterables():
     assert [tuple(r.config.values()) for r in tuning.results] == [(0, 32), (0, 64), (1, 64)]
 
 
+@ranks_by_time
 def test_choices_may_be_kernels_attributes_and_plain_jax():
     def launch(kernel):
         return lambda x: kernel(2, 32)(x, jk.out(x), 64, SLOW)
@@ -87,6 +90,7 @@ def test_choices_may_be_kernels_attributes_and_plain_jax():
     assert tuning.best["way"] is ways[2] and errors(tuning) == [None] * 3
 
 
+@ranks_by_time
 def test_an_op_is_tuned_over_its_static_arguments_or_as_its_reference():
     op = jk.op(
         twice, static_argnames=("work", "block", "factor", "module"), reference=lambda x, **_: -x
@@ -120,6 +124,7 @@ def test_arguments_may_be_pytrees_keys_and_python_values():
     assert errors(tuning) == [None, None]
 
 
+@ranks_by_time
 def test_a_function_may_have_no_arguments_or_no_choices():
     x = jnp.asarray(X)
     assert jk.tune(lambda work: twice(x, work), work=[SLOW, 0]).best == {"work": 0}
@@ -206,6 +211,7 @@ def test_if_all_fail_alike_the_error_is_of_their_kind():
         jk.tune(twice, X, block=[2048, 4096])
 
 
+@ranks_by_time
 def test_the_result_prints_as_a_table_from_fastest_to_failed():
     lines = str(jk.tune(twice, X, work=[SLOW, 0], block=[2048, 32])).splitlines()
     assert lines[0].split() == ["work", "block", "time"] and len(lines) == 5
@@ -247,6 +253,7 @@ def test_a_changed_program_is_timed_again(timed, change):
     assert len(timed) == 2
 
 
+@ranks_by_time
 def test_an_interrupted_run_resumes(timed, monkeypatch):
     measure, choices = search._measure, [0, SLOW, 2 * SLOW, 3 * SLOW]
 
@@ -262,6 +269,7 @@ def test_an_interrupted_run_resumes(timed, monkeypatch):
     assert len(timed) == 4
 
 
+@ranks_by_time
 def test_an_unwritable_cache_only_loses_the_memory(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     monkeypatch.setenv("JAXKERN_CACHE_DIR", str(tmp_path / "file" / "cache"))
@@ -347,6 +355,7 @@ def test_a_wrong_call_says_what_to_do(call, message):
 
 
 @pytest.mark.gpu
+@ranks_by_time
 def test_kernels_far_quicker_than_a_call_are_told_apart():
     spin = jk.Module("""__global__ void spin(int cycles, int* done) {
       for (auto start = clock64(); clock64() - start < cycles;) *done = 1;
