@@ -115,14 +115,14 @@ def _kepler() -> Iterator[Row]:
 
     fast_math = jk.Module(SOURCE, options=["--use_fast_math"])
     ops = list(map(jk.elementwise, (cu.tuned_kepler, fast_math.kepler, cu.kepler)))
-    values = {f"{steps} unrolled steps": unrolled, "while_loop": lambda *xs: _looped(*xs)[0]}
-    gradients = {"jax.grad": _gradient(unrolled), "implicit derivative": implicit}
+    values = [unrolled, lambda *xs: _looped(*xs)[0]]
+    gradients = [_gradient(unrolled), implicit]
     for name, ours, rivals, tolerance in [
         ("Kepler's equation", ops, values, 1e-4),
         ("Kepler's gradient", list(map(_gradient, ops)), gradients, 2e-3),
     ]:
-        tuned, fast, plain, *times = _times(args, tolerance, *ours, *rivals.values())
-        best, rival = min(zip(times, rivals, strict=True))
+        tuned, fast, plain, *times = _times(args, tolerance, *ours, *rivals)
+        best, rival = min(times), "the faster jax.numpy form"
         yield Row(f"{name}, tuned", tuned, rival, best, target=2)
         yield Row(f"{name}, plain with fast math", fast, rival, best, target=2)
         yield Row(f"{name}, plain", plain, rival, best)

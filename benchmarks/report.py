@@ -17,6 +17,7 @@ _UNITS = {
     "s": [("s", 1), ("ms", 1e-3), ("µs", 1e-6), ("ns", 1e-9)],
     "B": [("GiB", 2**30), ("MiB", 2**20), ("KiB", 2**10), ("B", 1)],
 }
+_LONGEST_BAR = 1000  # A larger ratio would squeeze all the others.
 
 
 def print_section(topic: str) -> None:
@@ -88,7 +89,9 @@ def _draw(page: str, path: Path) -> None:
     places = range(len(rows))
     figure = Figure(figsize=(6, 1 + 0.22 * len(rows)))
     axes = figure.subplots()
-    axes.barh(places, [ratio - 1 for ratio in ratios], left=1, color=colours)
+    axes.barh(places, [min(r, _LONGEST_BAR) - 1 for r in ratios], left=1, color=colours)
+    values = axes.secondary_yaxis("right")
+    values.set_yticks(places, [row[4] for row in rows], fontsize=8)
     axes.scatter(targets, places, marker="|", color="black", zorder=3, label="target")
     axes.axvline(1, color="grey", linewidth=0.5)
     axes.set_yticks(places, labels, fontsize=8)
