@@ -59,6 +59,14 @@ def test_a_kernel_matches_numpy_and_its_batches_match_a_loop(name, x64):
         case.compare(run_folded(case, stacked), expected)
 
 
+@pytest.mark.cpu
+def test_an_asynchronous_copy_reads_only_the_bytes_that_it_is_asked_for():
+    case, x = CORPUS["zero_filled_copy"], np.arange(1, 102, dtype=np.int32)
+    case.compare(case.run(x), [np.pad(x, (0, 27))[::-1]])
+    with pytest.raises(jax.errors.JaxRuntimeError, match="`x`"):
+        jax.block_until_ready(case.run(x[:-1]))
+
+
 @pytest.mark.parametrize("family", [name for name in FAMILIES if name != "approximations"])
 def test_the_interpreter_gives_the_bits_that_a_gpu_gave(family):
     """`python -m tests.hardware`, on a GPU, shows the inputs of a case that differs."""

@@ -115,5 +115,5 @@ __global__ void zero_filled_copy(const int* x, int* y, int n) {
     block=32,
 )
 def zero_filled_copy(rng):
-    x = integers(rng, 101)
-    return [x, Out(np.pad(x, (0, 27))[::-1]), 101]
+    x = integers(rng, 104)  # Whole copies: memcheck counts the bytes that are filled as read.
+    return [x, Out(np.pad(x[:101], (0, 27))[::-1]), 101]
