@@ -1,9 +1,10 @@
 """Starting up. Every sample is a fresh process with empty caches and JAX's backend started. It
 times from importing the route to holding `x + 1` on 1024 floats. Medians of five samples; routes
-through nvcc are sampled once."""
+through nvcc are sampled once. jaxkern's bytecode is compiled, as pip does when it installs."""
 
 from __future__ import annotations
 
+import compileall
 import os
 import statistics
 import subprocess
@@ -11,6 +12,7 @@ import sys
 import tempfile
 from collections.abc import Iterator
 
+import jaxkern
 from benchmarks import peers
 from benchmarks.harness import Row
 
@@ -42,6 +44,7 @@ print(*(after - before for before, after in zip(times, times[1:])))
 
 
 def run() -> Iterator[Row]:
+    compileall.compile_dir(os.path.dirname(jaxkern.__file__), quiet=1)  # A checkout may have none.
     samples = [map(float, _python(_IMPORTS).communicate()[0].split()) for _ in range(_SAMPLES)]
     jax, package, names, bindings = map(statistics.median, zip(*samples, strict=True))
     yield Row("`import jaxkern`, after jax", package, "`import jax`", jax, 10)
