@@ -5,6 +5,7 @@
 import importlib as _importlib
 
 _EXPORTS = {
+    "_call.registry": ["export_checks", "register"],
     "_cupy.convert": ["from_cupy"],
     "_elementwise": ["elementwise"],
     "_errors": ["ArgumentError", "CompileError", "Error", "LaunchError", "ToolchainError"],
@@ -12,7 +13,6 @@ _EXPORTS = {
     "_launch.arguments": ["const", "inout", "out", "scratch", "tensor_map"],
     "_launch.device": ["device"],
     "_launch.options": ["options"],
-    "_launch.registry": ["export_checks", "register"],
     "_module": ["Module", "load"],
     "_op.op": ["Op", "op"],
     "_tune.results": ["Tuning"],

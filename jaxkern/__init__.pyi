@@ -1,4 +1,6 @@
 from jaxkern import fft as fft
+from jaxkern._call.registry import export_checks as export_checks
+from jaxkern._call.registry import register as register
 from jaxkern._cupy.convert import from_cupy as from_cupy
 from jaxkern._elementwise import elementwise as elementwise
 from jaxkern._errors import ArgumentError as ArgumentError
@@ -16,8 +18,6 @@ from jaxkern._launch.arguments import scratch as scratch
 from jaxkern._launch.arguments import tensor_map as tensor_map
 from jaxkern._launch.device import device as device
 from jaxkern._launch.options import options as options
-from jaxkern._launch.registry import export_checks as export_checks
-from jaxkern._launch.registry import register as register
 from jaxkern._module import Module as Module
 from jaxkern._module import load as load
 from jaxkern._op.op import Op as Op

@@ -1,6 +1,7 @@
 """The package's public names, and the order of its layers."""
 
 import ast
+import graphlib
 import re
 from pathlib import Path
 
@@ -15,7 +16,7 @@ LAYERS = [
     {"_source"},
     {"_ptx"},
     {"_compile"},
-    {"_launch"},
+    {"_call", "_launch"},
     {"_kernel"},
     {"_module"},
 ]
@@ -59,3 +60,23 @@ def test_a_layer_imports_only_from_those_above_it(part):
                 assert layer(rest[0]) <= layer(part), f"{path} imports {'.'.join(rest)}"
             if top in ("jax", "jaxlib"):
                 assert layer(part) >= layer("_launch") and "_src" not in rest, path
+
+
+def modules_imported_by(path):
+    """The package's modules, without the folders' own, whether it imports them early or late."""
+    for top, *rest in imports(path):
+        names = (PACKAGE.joinpath(*parts).with_suffix(".py") for parts in (rest, rest[:-1]))
+        if top == "jaxkern":
+            yield from (name for name in names if name.exists())
+
+
+def test_the_core_of_a_call_knows_nothing_of_the_launch_primitive():
+    used = {name for path in PACKAGE.glob("_call/*.py") for name in modules_imported_by(path)}
+    of_launches = {name.stem for name in used if name.parent.name == "_launch"}
+    assert of_launches <= {"arrays", "binding", "device"}
+
+
+@pytest.mark.parametrize("part", ["_call", "fft"])
+def test_no_modules_import_each_other_in_a_circle(part):
+    graph = {path: set(modules_imported_by(path)) for path in PACKAGE.glob(f"{part}/*.py")}
+    assert len(list(graphlib.TopologicalSorter(graph).static_order())) > len(graph)

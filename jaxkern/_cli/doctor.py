@@ -14,9 +14,10 @@ import jax
 import numpy as np
 
 import jaxkern
+from jaxkern._call import registry
 from jaxkern._compile import cache, tile, toolchain
 from jaxkern._errors import ToolchainError
-from jaxkern._launch import driver, registry
+from jaxkern._launch import driver
 from jaxkern.fft import _library
 
 _PACKAGES = ("jax", "jaxlib", "cuda-bindings", "pyelftools")

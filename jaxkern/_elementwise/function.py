@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
+from jaxkern._call import meshes
 from jaxkern._compile.base import DType
 from jaxkern._compile.unit import SourceFunction
 from jaxkern._elementwise import instance as instances
@@ -21,7 +22,7 @@ from jaxkern._elementwise.hazards import hazard
 from jaxkern._elementwise.instance import Instance, head_of
 from jaxkern._elementwise.primitive import Task, elementwise_p
 from jaxkern._errors import ArgumentError, CompileError, Error
-from jaxkern._launch import options, sharding
+from jaxkern._launch import options
 from jaxkern._launch.arrays import describe, static_shape
 from jaxkern._launch.device import device
 from jaxkern._op.op import Op, op
@@ -84,7 +85,7 @@ def _arrays(name: str, signature: inspect.Signature, args: Sequence[Any]) -> lis
             f"`{p.name}` is {describe(x)}" for (p, _), x in zip(given, arrays, strict=True)
         )
         raise ArgumentError(f"{name}: the shapes do not broadcast together: {shapes}.") from None
-    return [jax.lax.expand_dims(x, range(rank - x.ndim)) for x in sharding.make_varying(arrays)]
+    return [jax.lax.expand_dims(x, range(rank - x.ndim)) for x in meshes.make_varying(arrays)]
 
 
 def _instance(function: SourceFunction, arrays: Sequence[jax.Array]) -> Instance:

@@ -13,15 +13,16 @@ from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import jax
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, mlir
 
+from jaxkern._call import meshes
+from jaxkern._call.layout import Shape
+from jaxkern._call.primitive import define
 from jaxkern._elementwise import kernel
 from jaxkern._elementwise.instance import Instance
 from jaxkern._errors import Error
-from jaxkern._launch import sharding
 from jaxkern._launch.arguments import out
-from jaxkern._launch.primitive import batch_rule
+from jaxkern._launch.binding import Binding, Buffer, Role
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -32,16 +33,19 @@ class Task:
     wrt: tuple[int, ...]
     options: Callable[[], Any]  # restores those of the trace
 
+    @property
+    def binding(self) -> Binding:
+        """The results of one example, which is one element."""
+        result = Buffer("result", Role.OUTPUT, (), self.instance.dtype, initialised=False)
+        return Binding((), (result,) * (1 + len(self.wrt)), (), (), (), ())
+
     def __repr__(self) -> str:
         return self.instance.function.expression + (
             f" and its derivatives in {self.wrt}" if self.wrt else ""
         )
 
 
-def _run(*operands: jax.Array, task: Task, batch: tuple[int, ...]) -> Sequence[jax.Array]:
-    avals = [jax.typeof(x) for x in operands]
-    if any(sharding.batch_spec(avals, len(batch))):
-        return sharding.per_shard(functools.partial(_run, task=task), avals, batch)(*operands)
+def _run(*operands: jax.Array, task: Task, batch: Shape) -> Sequence[jax.Array]:
     with task.options():
         mapping = kernel.mapping(task.instance, operands, task.wrt)
         outputs = [out(batch, task.instance.dtype) for _ in range(1 + len(task.wrt))]
@@ -50,11 +54,16 @@ def _run(*operands: jax.Array, task: Task, batch: tuple[int, ...]) -> Sequence[j
     return results if task.wrt else [results]
 
 
-def _abstract_eval(*operands: Any, task: Task, batch: tuple[int, ...]) -> list[Any]:
-    return [sharding.result_aval(operands, batch, (), task.instance.dtype)] * (1 + len(task.wrt))
+def _eagerly(*operands: jax.Array, task: Task, batch: Shape) -> Sequence[jax.Array]:
+    """An eager launch, whose executable dies with its module. One of `task` would not."""
+    return meshes.per_shard(functools.partial(_run, task=task), *operands, batch=batch)
 
 
-def _refuse(*_: Any, task: Task, batch: tuple[int, ...]) -> NoReturn:
+def _lower(_: str | None, ctx: Any, operands: Sequence[Any], task: Task, batch: Shape) -> Any:
+    return mlir.lower_fun(functools.partial(_run, task=task, batch=batch))(ctx, *operands)
+
+
+def _refuse(*_: Any, task: Task, batch: Shape) -> NoReturn:
     name = task.instance.function.name
     raise Error(
         f"jk.elementwise({name}) has automatic first derivatives only, and no transpose.\n"
@@ -63,10 +72,6 @@ def _refuse(*_: Any, task: Task, batch: tuple[int, ...]) -> NoReturn:
     )
 
 
-elementwise_p = Primitive("jaxkern_elementwise")
-elementwise_p.multiple_results = True
-elementwise_p.def_impl(_run)
-elementwise_p.def_abstract_eval(_abstract_eval)
+elementwise_p = define("jaxkern_elementwise", "task", _lower)
+elementwise_p.def_impl(_eagerly)
 ad.primitive_jvps[elementwise_p] = ad.primitive_transposes[elementwise_p] = _refuse
-batching.primitive_batchers[elementwise_p] = functools.partial(batch_rule, elementwise_p)
-mlir.register_lowering(elementwise_p, mlir.lower_fun(_run))

@@ -8,11 +8,12 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
+from jaxkern._call import meshes
+from jaxkern._call.primitive import apply
 from jaxkern._compile.base import Function
 from jaxkern._errors import LaunchError
-from jaxkern._launch import limits, origins, sharding
+from jaxkern._launch import limits, origins
 from jaxkern._launch.arguments import TensorMap
 from jaxkern._launch.attributes import Settings
 from jaxkern._launch.bind import Binder
@@ -35,14 +36,14 @@ class Dispatcher:
         self.loaded = functools.cache(LoadedKernel)
 
 
-def _jitted(apply: Callable[[Any, Sequence[jax.Array]], Any], static: Any) -> Any:
-    """`apply(static, operands)` under jit, as a new function, with which JAX's caches die.
+def _jitted(function: Callable[[Any, Sequence[jax.Array]], Any], static: Any) -> Any:
+    """`function(static, operands)` under jit, as a new function, with which JAX's caches die.
 
     JAX would hold on to a static argument.
     """
 
     def launch(*operands: jax.Array) -> Any:
-        return apply(static, operands)
+        return function(static, operands)
 
     # Since JAX 0.11, True leaves a call in the jaxpr, which makes lowering slower.
     inline: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
@@ -75,7 +76,7 @@ def call(
     shape, settings = limits.checked(compiled, shape, settings, target)
     _check_written(compiled.name, shape, binding, target)
     launch = Launch(function, compiled, target, shape, settings, binding, origins.current())
-    return binder.outputs(dispatch.jitted(_apply, launch)(*sharding.make_varying(binder.operands)))
+    return binder.outputs(dispatch.jitted(_apply, launch)(*meshes.make_varying(binder.operands)))
 
 
 def _check_written(name: str, shape: Geometry, binding: Binding, target: Device) -> None:
@@ -94,20 +95,6 @@ def _check_written(name: str, shape: Geometry, binding: Binding, target: Device)
             )
 
 
-def _apply(launch: Launch, values: Sequence[jax.Array]) -> list[jax.Array]:
-    buffers = launch.binding.buffers
-    sharding.check_whole(
-        launch.compiled.name, [buffers[i].name for i in launch.binding.operands], values
-    )
-    operands = {
-        index: jnp.broadcast_to(value, buffers[index].shape)
-        for index, value in zip(launch.binding.operands, values, strict=True)
-    }
-    if math.prod(launch.geometry.grid):
-        return launch_p.bind(*operands.values(), launch=launch, batch=())
-    return [
-        operands[i].astype(buffers[i].dtype)
-        if i in operands
-        else jnp.zeros(buffers[i].shape, buffers[i].dtype)
-        for i in launch.binding.results
-    ]
+def _apply(launch: Launch, values: Sequence[jax.Array]) -> Sequence[jax.Array]:
+    bind = functools.partial(launch_p.bind, launch=launch)
+    return apply(bind, launch.compiled.name, launch.binding, values, 0 in launch.geometry.grid)

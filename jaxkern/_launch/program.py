@@ -6,6 +6,7 @@ import contextlib
 import struct
 from dataclasses import dataclass
 
+from jaxkern._call.layout import Layout
 from jaxkern._compile.base import INTERPRETER_ARCH, Compiled
 from jaxkern._errors import ArgumentError, CompileError, Error
 from jaxkern._launch import limits
@@ -13,7 +14,6 @@ from jaxkern._launch.binding import Slot
 from jaxkern._launch.device import Device, device, real_arch
 from jaxkern._launch.geometry import Dim3
 from jaxkern._launch.launch import Launch
-from jaxkern._launch.layout import Layout
 from jaxkern._ptx import analysis
 from jaxkern._ptx.rewrite import Batch, TracedScalar, Unrewritable, rewrite
 

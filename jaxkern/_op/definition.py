@@ -9,8 +9,8 @@ from typing import Any
 
 import jax
 
+from jaxkern._call.meshes import make_varying
 from jaxkern._launch import options
-from jaxkern._launch.sharding import make_varying
 from jaxkern._op import call as calls
 from jaxkern._op import closures
 from jaxkern._op.call import Argument, Call

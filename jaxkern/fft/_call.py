@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import math
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,16 +10,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxkern._call import meshes
+from jaxkern._call.primitive import apply
 from jaxkern._errors import ArgumentError, LaunchError
-from jaxkern._launch import arguments, arrays, origins, sharding
+from jaxkern._launch import arguments, arrays, origins
 from jaxkern._launch.binding import Role
 from jaxkern._launch.device import device
 from jaxkern.fft import _callback, _spec
-from jaxkern.fft._api import Load, Store
-from jaxkern.fft._callback import Callback
 from jaxkern.fft._primitive import fft_p
+from jaxkern.fft._request import Load, Store
 from jaxkern.fft._spec import BadValue, Shape, Spec
-from jaxkern.fft._transform import Transform
+from jaxkern.fft._transform import Callback, Transform
 
 # Without callbacks, a smaller transform is left to XLA: linking a plan would never pay.
 _SMALLEST_PLAIN_BYTES = 8 << 20
@@ -52,7 +53,7 @@ def transform(name: str, a: Any, s: Any, axes: Any, norm: Any, store: Any) -> An
         operands, outputs = [*operands, *binder.operands], binder.outputs
     static = Transform(spec, load, end, target, origins.current())
     run = (a if isinstance(a, Load) else store).function._dispatch.jitted(_apply, static)
-    return outputs(run(*sharding.make_varying(operands)))
+    return outputs(run(*meshes.make_varying(operands)))
 
 
 def _as_array(name: str, a: Any) -> jax.Array:
@@ -134,17 +135,8 @@ def _without_callbacks(name: str, x: jax.Array, s: Any, axes: Any, norm: str) ->
 
 
 def _apply(static: Transform, values: Sequence[jax.Array]) -> Sequence[jax.Array]:
-    binding = static.buffers
-    buffers = [binding.buffers[i] for i in binding.operands]
-    sharding.check_whole(repr(static), [buffer.name for buffer in buffers], values)
-    operands = [
-        jnp.broadcast_to(x, buffer.shape) for x, buffer in zip(values, buffers, strict=True)
-    ]
-    if math.prod(static.spec.output.shape):
-        return fft_p.bind(*operands, transform=static, batch=())
-    given = dict(zip(binding.operands, operands, strict=True))
-    written = ((i, binding.buffers[i]) for i in binding.results)
-    return [given[i] if i in given else jnp.zeros(b.shape, b.dtype) for i, b in written]
+    bind = functools.partial(fft_p.bind, transform=static)
+    return apply(bind, repr(static), static.binding, values, 0 in static.spec.output.shape)
 
 
 _in_cufft = jax.jit(_apply, static_argnums=0, inline=True)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import jax
@@ -20,22 +19,11 @@ from jaxkern._launch.bind import Binder
 from jaxkern._launch.binding import Binding, Buffer, Role, Slot
 from jaxkern._launch.fields import by_position, hint
 from jaxkern._types import CType, Kind, Parameter
-from jaxkern.fft._api import Request, Store
-from jaxkern.fft._signature import Signature, signature
+from jaxkern.fft._request import Request, Store
+from jaxkern.fft._signature import signature
+from jaxkern.fft._transform import Callback, Signature
 
 _NULL = Parameter("", CType("void*", Kind.POINTER, 8, 8))
-
-
-@dataclass(frozen=True)
-class Callback:
-    """One end of a transform. Without a function, it reads or writes its one array.
-
-    The parameters of `binding` are the further ones alone, those at `signature.further`.
-    """
-
-    binding: Binding
-    function: SourceFunction | None = None
-    signature: Signature | None = None
 
 
 def plain(name: str, role: Role, array: Any) -> Callback:

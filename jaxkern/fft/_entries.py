@@ -8,14 +8,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from jaxkern._call.layout import Layout
 from jaxkern._compile.unit import SourceFunction, from_text
-from jaxkern._launch.layout import Layout
 from jaxkern._source.declarations import Role
 from jaxkern._types import Kind
 from jaxkern.fft import _source
-from jaxkern.fft._callback import Callback
 from jaxkern.fft._source import INLINE, spell
 from jaxkern.fft._spec import Spec
+from jaxkern.fft._transform import Callback
 
 _KINDS = {
     "float32": "Real",

@@ -17,10 +17,12 @@ from jax.interpreters import mlir
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
-from jaxkern._launch import lowering, program, registry
+from jaxkern._call import registry
+from jaxkern._call.custom_call import custom_call
+from jaxkern._call.layout import layout
+from jaxkern._launch import program
 from jaxkern._launch.binding import Binding, Buffer, Role
 from jaxkern._launch.device import Device
-from jaxkern._launch.layout import layout, leading_shapes
 from jaxkern._record import record
 from jaxkern.fft import _entries, _library, _unfused
 from jaxkern.fft._entries import Block, End, load_entry, store_entry
@@ -36,7 +38,7 @@ _ALIGNMENT = 256
 _SINGLE_PASS_BYTES = 32 << 10
 
 
-class Call:
+class FusedCall:
     """The custom call of a transform whose operands have `shapes`. Raises `Unfusable`."""
 
     def __init__(
@@ -50,12 +52,10 @@ class Call:
         """A portable call assumes nothing that depends on this machine's cuFFT."""
         self.transform, self.spec, self.target = transform, transform.spec, target
         self.binding = _with_scalars_converted(transform)
-        self.leading = leading_shapes(self.binding, shapes, batch)
-        self.pitches = self._pitches()
-        self.places = layout(batch, self.leading, self.pitches)
+        self.places = layout(self.binding, shapes, batch, self._alignments)
         spec, load, store = self.spec, transform.load, transform.store
         is_as_given = (spec.shape, spec.dtype) == (spec.input.shape, spec.input.dtype)
-        is_direct = is_as_given and self.leading[:1] == [batch] and not spec.to_real
+        is_direct = is_as_given and self.places.leading[:1] == (batch,) and not spec.to_real
         has_load = load.function is not None or not is_direct
         has_store = store.function is not None or spec.scale != 1
         cufft = None if is_portable else _library.version()
@@ -78,18 +78,17 @@ class Call:
         self.recipe = record(VERSION, _cufft_type(spec), spec.inverse, sizes, *images)
         self.needs = self._estimate() if is_portable else _library.try_plan(self.recipe)
 
-    def _pitches(self) -> list[int]:
-        """The bytes between examples, each of which keeps the alignment that a callback needs."""
+    def _alignments(self) -> list[int]:
+        """What the callbacks need of each example of each buffer."""
         needs = []
         for end in (self.transform.load, self.transform.store):
             count = len(end.binding.buffers)
-            if end.function and any(math.prod(axes) > 1 for axes in self.leading):
+            if end.function:
                 launch = _unfused.launch(self.spec, end, self.target)
                 needs += program.alignments(launch, launch.compiled)[:count]
             else:
                 needs += [1] * count
-        sizes = zip(self.binding.buffers, needs, self.leading, strict=True)
-        return [b.nbytes + -b.nbytes % need * (math.prod(axes) > 1) for b, need, axes in sizes]
+        return needs
 
     def _bytes(self, side: jax.ShapeDtypeStruct) -> int:
         return self.places.examples * side.size * side.dtype.itemsize
@@ -116,7 +115,8 @@ class Call:
         """Whether a buffer is a result, its place among those or the operands, and its bytes."""
         is_result = buffer in self.binding.results
         place = (self.binding.results if is_result else self.binding.operands).index(buffer)
-        return is_result, place, math.prod(self.leading[buffer]) * self.pitches[buffer]
+        size = math.prod(self.places.leading[buffer]) * self.places.pitches[buffer]
+        return is_result, place, size
 
     def lower(self, ctx: Any, operands: Sequence[Any]) -> Sequence[Any]:
         size, binding = self._scratch_bytes(), self.binding
@@ -134,25 +134,25 @@ class Call:
             avals_in=[a.update(dtype=d) for a, d in zip(ctx.avals_in, dtypes, strict=True)],
             avals_out=[*ctx.avals_out, ShapedArray(scratch.shape, scratch.dtype)],
         )
-        return lowering.custom_call(
+        leading, pitches = (*self.places.leading, ()), (*self.places.pitches, size)
+        return custom_call(
             ctx,
             list(map(_converted, operands, dtypes)),
             TARGET,
             {"kernel": repr(self.transform), "plan": plan, "image": image},
             dataclasses.replace(binding, buffers=(*binding.buffers, scratch)),
-            [*self.leading, ()],
-            [*self.pitches, size],
+            dataclasses.replace(self.places, leading=leading, pitches=pitches),
         )[:-1]
 
 
 def _with_scalars_converted(transform: Transform) -> Binding:
     """The buffers of the call, in which each traced scalar has the type of its parameter."""
-    buffers = list(transform.buffers.buffers)
+    buffers = list(transform.binding.buffers)
     for end, first in ((transform.load, 0), (transform.store, len(transform.load.binding.buffers))):
         for scalar in end.binding.scalars:
             i = first + scalar.buffer
             buffers[i] = dataclasses.replace(buffers[i], dtype=jax.numpy.dtype(scalar.dtype))
-    return dataclasses.replace(transform.buffers, buffers=tuple(buffers))
+    return dataclasses.replace(transform.binding, buffers=tuple(buffers))
 
 
 def _converted(operand: Any, dtype: np.dtype) -> Any:

@@ -5,9 +5,10 @@ from __future__ import annotations
 import ctypes
 from typing import NamedTuple
 
+from jaxkern._call import registry
 from jaxkern._compile import toolchain
 from jaxkern._errors import ToolchainError
-from jaxkern._launch import driver, registry
+from jaxkern._launch import driver
 from jaxkern.fft._spec import Spec
 
 _UNSUPPORTED = (0x8, 0xE, 0x10)  # the cufftResults INVALID_SIZE, NOT_IMPLEMENTED and NOT_SUPPORTED

@@ -9,7 +9,6 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-import jax.numpy as jnp
 from jax.interpreters import mlir
 
 from jaxkern._compile.base import INTERPRETER_ARCH
@@ -29,19 +28,15 @@ _warned: weakref.WeakKeyDictionary[object, set[str]] = weakref.WeakKeyDictionary
 def lower(
     platform: str | None, ctx: Any, operands: Sequence[Any], transform: Transform, batch: Shape
 ) -> Sequence[Any]:
-    def traced(function: Any) -> Sequence[Any]:
-        return mlir.lower_fun(function, multiple_results=True)(ctx, *operands)
-
     def unfused(target: Device) -> Sequence[Any]:
-        return traced(functools.partial(_unfused.run, transform, target, batch))
+        run = functools.partial(_unfused.run, transform, target, batch)
+        return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
 
     def fused(target: Device) -> Sequence[Any]:
         shapes = [aval.shape for aval in ctx.avals_in]
         is_portable = _is_export(ctx) or not target.is_local
-        return _fused.Call(transform, shapes, batch, target, is_portable).lower(ctx, operands)
+        return _fused.FusedCall(transform, shapes, batch, target, is_portable).lower(ctx, operands)
 
-    if 0 in batch:
-        return traced(lambda *_: [jnp.zeros(aval.shape, aval.dtype) for aval in ctx.avals_out])
     if transform.is_plain:
         try:
             if platform == "cuda" and _gains(ctx, transform):

@@ -1,4 +1,4 @@
-"""The JAX primitive of a transform. `batch` means what it does for a launch."""
+"""The JAX primitive of a transform, and its derivatives."""
 
 from __future__ import annotations
 
@@ -8,25 +8,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.core import ShapedArray
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad
 
+from jaxkern._call.primitive import define
 from jaxkern._errors import Error
-from jaxkern._launch import sharding
 from jaxkern._launch.binding import Role
-from jaxkern._launch.primitive import Primitive, batch_rule, run_jitted
 from jaxkern.fft import _lowering
 from jaxkern.fft._spec import Shape
 from jaxkern.fft._transform import Transform
-
-fft_p = Primitive("jaxkern_fft")
-fft_p.multiple_results = True
-
-
-def _abstract_eval(*operands: ShapedArray, transform: Transform, batch: Shape) -> list[ShapedArray]:
-    binding = transform.store.binding
-    buffers = (binding.buffers[i] for i in binding.results)
-    return [sharding.result_aval(operands, batch, b.shape, b.dtype) for b in buffers]
 
 
 def _jvp(
@@ -63,21 +52,6 @@ def _no_rule(transform: Transform, verb: str, rules: str) -> Error:
     )
 
 
-def _lower(
-    platform: str | None, ctx: Any, *operands: Any, transform: Transform, batch: Shape
-) -> Any:
-    if any(sharding.batch_spec(ctx.avals_in, len(batch))):
-        bind = functools.partial(fft_p.bind, transform=transform)
-        each = sharding.per_shard(bind, ctx.avals_in, batch)
-        return mlir.lower_fun(each, multiple_results=True)(ctx, *operands)
-    return _lowering.lower(platform, ctx, operands, transform, batch)
-
-
-run_jitted(fft_p, "transform", "batch")
-fft_p.def_abstract_eval(_abstract_eval)
-batching.primitive_batchers[fft_p] = functools.partial(batch_rule, fft_p)
+fft_p = define("jaxkern_fft", "transform", _lowering.lower)
 ad.primitive_jvps[fft_p] = _jvp
 ad.primitive_transposes[fft_p] = _transpose
-mlir.register_lowering(fft_p, functools.partial(_lower, None))
-mlir.register_lowering(fft_p, functools.partial(_lower, "cpu"), platform="cpu")
-mlir.register_lowering(fft_p, functools.partial(_lower, "cuda"), platform="cuda")

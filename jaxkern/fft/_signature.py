@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import weakref
-from dataclasses import dataclass
 
 import jax.numpy as jnp
-import numpy as np
 
 from jaxkern._compile.unit import SourceFunction
 from jaxkern._errors import ArgumentError
-from jaxkern._types import CType, Kind, Parameter
+from jaxkern._types import Kind, Parameter
 from jaxkern.fft._source import argument_types
+from jaxkern.fft._transform import Signature
 
 _FORMS = {
     False: "A load is `T load(size_t i, ...)`, or cuFFT's "
@@ -23,47 +22,6 @@ _FORMS = {
 
 _known: weakref.WeakKeyDictionary[SourceFunction, dict[tuple[str, bool], Signature]]
 _known = weakref.WeakKeyDictionary()
-
-
-@dataclass(frozen=True)
-class Signature:
-    """A callback's declaration. A reference to const counts as the type that it refers to."""
-
-    name: str
-    result: CType
-    parameters: tuple[Parameter, ...]
-    is_store: bool
-
-    def __str__(self) -> str:
-        return f"{self.result.name} {self.name}({', '.join(map(repr, self.parameters))})"
-
-    @property
-    def is_cufft_style(self) -> bool:
-        return bool(self.parameters) and self.parameters[0].ctype.kind is Kind.POINTER
-
-    @property
-    def index(self) -> int:
-        """The position of the index. A store's value follows it."""
-        return int(self.is_cufft_style)
-
-    @property
-    def further(self) -> tuple[int, ...]:
-        """The positions of the parameters that the user gives arguments for."""
-        count = len(self.parameters)
-        return (0, count - 2) if self.is_cufft_style else tuple(range(1 + self.is_store, count))
-
-    @property
-    def value(self) -> CType:
-        """The type that is loaded or stored."""
-        return self.parameters[self.index + 1].ctype if self.is_store else self.result
-
-    @property
-    def dtype(self) -> np.dtype | None:
-        """That of the value, or None if it is no number."""
-        value = self.value
-        if value.kind is Kind.VECTOR and value.count == 2 and value.dtype in ("float32", "float64"):
-            return np.promote_types(value.dtype, np.complex64)
-        return jnp.dtype(value.dtype) if value.kind in (Kind.SCALAR, Kind.CHAR) else None
 
 
 def signature(function: SourceFunction, arch: str, is_store: bool) -> Signature:

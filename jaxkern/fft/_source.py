@@ -6,15 +6,12 @@ import functools
 import math
 import pathlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from jaxkern._compile.unit import SourceFunction
 from jaxkern.fft._spec import Spec
-
-if TYPE_CHECKING:
-    from jaxkern.fft._callback import Callback
+from jaxkern.fft._transform import Callback
 
 INLINE = "static __device__ __forceinline__"
 _TYPES = {"float32": "float", "float64": "double", "complex64": "float2", "complex128": "double2"}

@@ -14,9 +14,8 @@ from jaxkern._launch.geometry import Geometry
 from jaxkern._launch.launch import Launch
 from jaxkern._launch.primitive import launch_p
 from jaxkern.fft import _source
-from jaxkern.fft._callback import Callback
 from jaxkern.fft._spec import Shape, Spec
-from jaxkern.fft._transform import Transform
+from jaxkern.fft._transform import Callback, Transform
 
 _THREADS = 256
 

@@ -1,4 +1,4 @@
-"""How a launch meets a mesh: varying axes under `shard_map`, and explicitly sharded batches."""
+"""How a call meets a mesh: varying axes under `shard_map`, and explicitly sharded batches."""
 
 from __future__ import annotations
 
@@ -62,12 +62,13 @@ def result_aval(
 
 
 def per_shard(
-    function: Callable[..., Sequence[jax.Array]],
-    avals: Sequence[ShapedArray],
-    batch: tuple[int, ...],
-) -> Callable[..., Sequence[jax.Array]]:
+    function: Callable[..., Sequence[jax.Array]], *operands: jax.Array, batch: tuple[int, ...]
+) -> Sequence[jax.Array]:
     """`function(*operands, batch=...)` on each device's part of an explicitly sharded batch."""
+    avals = [jax.typeof(x) for x in operands]
     mesh, spec = _mesh(avals), batch_spec(avals, len(batch))
+    if not any(spec):
+        return function(*operands, batch=batch)
     in_specs = tuple(
         PartitionSpec(*(axes if n > 1 else None for axes, n in zip(spec, aval.shape, strict=False)))
         for aval in avals
@@ -85,12 +86,8 @@ def per_shard(
         axis_names=frozenset(mesh.explicit_axes),
         check_vma=False,
     )
-
-    def run(*operands: jax.Array) -> Sequence[jax.Array]:
-        with jax.sharding.use_abstract_mesh(mesh):
-            return mapped(*map(jax.reshard, operands, in_specs))
-
-    return run
+    with jax.sharding.use_abstract_mesh(mesh):
+        return mapped(*map(jax.reshard, operands, in_specs))
 
 
 def on_first_device(

@@ -1,0 +1,1 @@
+"""One batched custom call, which launches, FFTs and elementwise functions all are."""

@@ -1,0 +1,80 @@
+"""Emits the custom call: its buffers as the layout stores them, and the aliases between them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.interpreters import mlir
+
+from jaxkern._call.layout import Layout, Shape
+from jaxkern._launch.binding import Binding, Buffer
+
+
+def custom_call(
+    ctx: Any,
+    operands: Sequence[Any],
+    target: str,
+    attributes: dict[str, Any],
+    binding: Binding,
+    layout: Layout,
+) -> Sequence[Any]:
+    """Calls `target`. A buffer that is written and has a starting value is an aliased operand."""
+    buffers, given, results = binding.buffers, binding.operands, binding.results
+    aliases = {n: results.index(i) for n, i in enumerate(given) if i in results}
+    stored = [
+        (*axes, *_stored_shape(buffer, pitch))
+        for buffer, axes, pitch in zip(buffers, layout.leading, layout.pitches, strict=True)
+    ]
+    stored_in = [_with_shape(a, stored[i]) for a, i in zip(ctx.avals_in, given, strict=True)]
+    stored_out = [_with_shape(a, stored[i]) for a, i in zip(ctx.avals_out, results, strict=True)]
+
+    def store(*values: jax.Array) -> list[jax.Array]:
+        return [_store(x, buffers[i], stored[i]) for x, i in zip(values, given, strict=True)]
+
+    def restore(*values: jax.Array) -> list[jax.Array]:
+        pairs = zip(values, results, strict=True)
+        return [_restore(x, buffers[i], layout.leading[i]) for x, i in pairs]
+
+    call = jax.ffi.ffi_lowering(
+        target, operand_output_aliases=aliases, has_side_effect=binding.returns_nothing
+    )
+    operands = _convert(ctx, store, operands, ctx.avals_in, stored_in)
+    written = call(ctx.replace(avals_in=stored_in, avals_out=stored_out), *operands, **attributes)
+    return _convert(ctx, restore, written, stored_out, ctx.avals_out)
+
+
+def _with_shape(aval: Any, shape: Shape) -> Any:
+    if aval.shape == shape:
+        return aval
+    return aval.update(shape=shape, sharding=aval.sharding.update(spec=jax.P()))
+
+
+def _convert(
+    ctx: Any, function: Callable[..., Any], values: Any, before: Sequence[Any], after: Sequence[Any]
+) -> Any:
+    if list(before) == list(after):
+        return values
+    rule = mlir.lower_fun(function, multiple_results=True)
+    return rule(ctx.replace(avals_in=before, avals_out=after), *values)
+
+
+def _stored_shape(buffer: Buffer, pitch: int) -> Shape:
+    return buffer.shape if pitch == buffer.nbytes else (pitch // buffer.dtype.itemsize,)
+
+
+def _store(x: jax.Array, buffer: Buffer, shape: Shape) -> jax.Array:
+    axes = x.shape[: x.ndim - len(buffer.shape)]
+    if shape[len(axes) :] != buffer.shape:
+        size = math.prod(buffer.shape)
+        x = jnp.pad(x.reshape(*axes, size), [(0, 0)] * len(axes) + [(0, shape[-1] - size)])
+    return jnp.broadcast_to(x, shape)
+
+
+def _restore(x: jax.Array, buffer: Buffer, axes: Shape) -> jax.Array:
+    if x.shape == (*axes, *buffer.shape):
+        return x
+    return x[..., : math.prod(buffer.shape)].reshape(*axes, *buffer.shape)

@@ -1,0 +1,143 @@
+"""What the primitives of launches, FFTs and elementwise functions have in common.
+
+Each has two parameters. One holds all that is static, with the `binding` of one example. `batch`
+holds the sizes of the vmapped axes, outermost first. They lead every result, and every operand
+too, which has size 1 along those that its examples share.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+import jax
+import jax.numpy as jnp
+from jax.core import ShapedArray
+from jax.interpreters import batching, mlir
+
+from jaxkern._call import meshes
+from jaxkern._call.layout import Shape
+from jaxkern._launch.arrays import static_shape
+from jaxkern._launch.binding import Binding
+
+if TYPE_CHECKING:
+    from jax.extend.core import Primitive
+else:  # The same class. Importing jax.extend brings Pallas, and delays a first result by 30 ms.
+    Primitive = type(jax.lax.add_p)
+
+Lowering = Callable[[str | None, Any, Sequence[Any], Any, Shape], Sequence[Any]]
+
+
+def define(name: str, parameter: str, lower: Lowering) -> Primitive:
+    """A primitive with every rule but its derivatives, whose static part is called `parameter`.
+
+    `lower(platform, ctx, operands, static, batch)` gets one device's part of a batch that is not
+    empty. The platform is "cpu", "cuda", or None for any other.
+    """
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+    primitive.def_impl(_jitted(primitive, parameter))
+    primitive.def_effectful_abstract_eval(
+        lambda *operands, batch, **params: _abstract_eval(
+            params[parameter].binding, operands, batch
+        )
+    )
+    batching.primitive_batchers[primitive] = functools.partial(_add_batch_axis, primitive)
+    for platform in (None, "cpu", "cuda"):
+        rule = functools.partial(_lower, primitive, functools.partial(lower, platform))
+        mlir.register_lowering(primitive, rule, platform=platform)
+    return primitive
+
+
+def apply(
+    bind: Callable[..., Sequence[jax.Array]],
+    title: str,
+    binding: Binding,
+    values: Sequence[jax.Array],
+    is_empty: bool,
+) -> Sequence[jax.Array]:
+    """`bind(*operands, batch=())` for one example. An empty call gives its starting values."""
+    buffers = binding.buffers
+    meshes.check_whole(title, [buffers[i].name for i in binding.operands], values)
+    pairs = zip(binding.operands, values, strict=True)
+    operands = {i: jnp.broadcast_to(value, buffers[i].shape) for i, value in pairs}
+    if not is_empty:
+        return bind(*operands.values(), batch=())
+    return [
+        operands[i].astype(buffers[i].dtype)
+        if i in operands
+        else jnp.zeros(buffers[i].shape, buffers[i].dtype)
+        for i in binding.results
+    ]
+
+
+def _jitted(primitive: Primitive, parameter: str) -> Callable[..., Sequence[jax.Array]]:
+    """What an eager `bind` does: it runs the lowering."""
+
+    def bind(*operands: jax.Array, **params: Any) -> Any:
+        return primitive.bind(*operands, **params)
+
+    jitted = jax.jit(bind, static_argnames=(parameter, "batch"))
+
+    def impl(*operands: jax.Array, **params: Any) -> Sequence[jax.Array]:
+        with jax.disable_jit(False):
+            return jitted(*operands, **params)
+
+    return impl
+
+
+def _abstract_eval(
+    binding: Binding, operands: Sequence[ShapedArray], batch: Shape
+) -> tuple[list[ShapedArray], Any]:
+    buffers = (binding.buffers[i] for i in binding.results)
+    results = [meshes.result_aval(operands, batch, b.shape, b.dtype) for b in buffers]
+    # An effect slows dispatch tenfold, so only a call that would otherwise be dropped has one.
+    return results, _side_effects() if binding.returns_nothing else frozenset()
+
+
+@functools.cache
+def _side_effects() -> Any:
+    """The effects that keep one of JAX's own FFI calls alive."""
+    call = jax.ffi.ffi_call("jaxkern_effect", (), has_side_effect=True)
+    return jax.make_jaxpr(lambda: call())().effects
+
+
+def _add_batch_axis(
+    primitive: Primitive,
+    operands: Sequence[jax.Array],
+    axes: Sequence[int | None],
+    *,
+    batch: Shape,
+    **params: Any,
+) -> tuple[Sequence[jax.Array], list[int]]:
+    """Adds an outermost axis to `batch`, without copying what the examples share."""
+    pairs = list(zip(operands, axes, strict=True))
+    size = next(x.shape[axis] for x, axis in pairs if axis is not None)
+    moved = [x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs]
+    results = primitive.bind(*moved, batch=static_shape((size, *batch)), **params)
+    return results, [0] * len(results)
+
+
+def _lower(
+    primitive: Primitive,
+    lower: Callable[..., Sequence[Any]],
+    ctx: Any,
+    *operands: Any,
+    batch: Shape,
+    **params: Any,
+) -> Sequence[Any]:
+    def traced(function: Callable[..., Sequence[jax.Array]]) -> Sequence[Any]:
+        return mlir.lower_fun(function, multiple_results=True)(ctx, *operands)
+
+    (static,) = params.values()
+    bind = functools.partial(primitive.bind, **params)
+    if any(meshes.batch_spec(ctx.avals_in, len(batch))):
+        return traced(functools.partial(meshes.per_shard, bind, batch=batch))
+    if 0 in batch:
+        return traced(lambda *_: [jnp.zeros(aval.shape, aval.dtype) for aval in ctx.avals_out])
+    devices = getattr(ctx.module_context.axis_context, "num_devices", 1)
+    if static.binding.returns_nothing and devices > 1:  # XLA will not place an effect itself.
+        once = functools.partial(bind, batch=batch)
+        return traced(meshes.on_first_device(once, ctx.avals_in, ctx.avals_out, devices))
+    return lower(ctx, operands, static, batch)
