@@ -5,8 +5,8 @@
 
 #include "cpu/refusal.h"
 #include "cuda/fft_bindings.h"
-#include "cuda/launch.h"
 #include "images.h"
+#include "schedule.h"
 #include "target.h"
 
 namespace nb = nanobind;
@@ -41,7 +41,7 @@ nb::list DescribeTargets() {
 NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // JAX's caches hold images until the process ends.
   m.def("targets", &DescribeTargets, "The name, platform, state type and handlers of each target.");
-  m.def("launch_count", [] { return cuda::launch_count.load(); }, "GPU launches by the handler.");
+  m.def("launch_count", [] { return launch_count.load(); }, "Launches on a GPU, or rehearsed.");
   m.def("refusal", [](const nb::bytes& image) {
     std::string refusal = cpu::FindRefusal(View(image));
     return nb::bytes(refusal.data(), refusal.size()).attr("decode")("utf-8", "replace");

@@ -1,12 +1,13 @@
 // Reads a plan, and checks it against itself and against the buffers of a call.
 #include "plan.h"
 
+#include <algorithm>
 #include <limits>
 
 namespace jaxkern {
 namespace {
 
-constexpr int64_t kVersion = 1;
+constexpr int64_t kVersion = 2;
 constexpr int64_t kIntMax = std::numeric_limits<int32_t>::max();
 constexpr int64_t kTensorMapBytes = 128;
 
@@ -31,8 +32,8 @@ int64_t Extent(const Buffer& buffer, const std::vector<int64_t>& batch) {
 Plan::Plan(std::string_view record) {
   Reader in(record);
   int64_t version = in.Int();
-  Check(version == kVersion, "this program holds a launch plan of version ", version,
-        ", and this release reads version ", kVersion, ". Upgrade jaxkern.");
+  Check(version >= 1 && version <= kVersion, "this program holds a launch plan of version ",
+        version, ", and this release reads versions 1 to ", kVersion, ". Upgrade jaxkern.");
   name = in.Bytes();
   symbol = in.Bytes();
   image_key = in.Bytes();
@@ -81,21 +82,42 @@ Plan::Plan(std::string_view record) {
                 !map.dims.empty() && map.dims.size() <= 5);
     return map;
   });
+
+  int64_t longest = batch_dimension == 0 ? kIntMax : 0xffff;
+  examples_per_launch = batch_dimension == kLoop ? 1 : longest;
+  if (version >= 2) {
+    examples_per_launch = in.Int(1, examples_per_launch);
+    pack = in.Int(1, 1024);
+    written = in.List([&] { return std::string(in.Bytes()); });
+    stack = in.Int(0, kIntMax);
+    rehearsal = in.Bool();
+  }
+  CheckIntact(batch_dimension == kLoop || grid[batch_dimension] * examples_per_launch <= longest);
   in.Finish();
 }
 
-char* Plan::Address(const Buffer& buffer, int64_t example, ffi::RemainingArgs operands,
-                    ffi::RemainingRets results) const {
+std::span<char> Plan::Find(const Buffer& buffer, ffi::RemainingArgs operands,
+                           ffi::RemainingRets results) const {
   bool input = buffer.access == Buffer::kInput;
   CheckIntact(size_t(buffer.index) < (input ? operands.size() : results.size()));
   ffi::AnyBuffer memory = input ? operands.get<ffi::AnyBuffer>(buffer.index).value()
                                 : *results.get<ffi::AnyBuffer>(buffer.index).value();
-  CheckIntact(size_t(Extent(buffer, batch)) <= memory.size_bytes());
+  size_t extent = Extent(buffer, batch);
+  CheckIntact(extent <= memory.size_bytes());
+  return {static_cast<char*>(memory.untyped_data()), extent};
+}
+
+int64_t Plan::Offset(const Buffer& buffer, int64_t example) const {
   int64_t offset = 0;
   for (size_t axis = batch.size(); example > 0 && axis-- > 0; example /= batch[axis]) {
     offset += example % batch[axis] * buffer.strides[axis];
   }
-  return static_cast<char*>(memory.untyped_data()) + offset;
+  return offset;
+}
+
+bool Plan::Resets(std::string_view variable) const {
+  if (!writes_variables || std::ranges::count(symbols, variable, &Symbol::name)) return false;
+  return std::ranges::count(written, "*") || std::ranges::count(written, variable);
 }
 
 }  // namespace jaxkern

@@ -4,6 +4,7 @@
 
 #include <array>
 #include <cstdint>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -52,10 +53,14 @@ struct Plan {
 
   explicit Plan(std::string_view record);
 
-  // The address of `buffer` for the example with that row-major index in the batch. Throws if
+  // The memory of `buffer`, from the start of its first example to the end of its last. Throws if
   // the custom call has no such buffer, or one too small for the batch.
-  char* Address(const Buffer& buffer, int64_t example, ffi::RemainingArgs operands,
-                ffi::RemainingRets results) const;
+  std::span<char> Find(const Buffer& buffer, ffi::RemainingArgs operands,
+                       ffi::RemainingRets results) const;
+  // Where in there the example with that row-major index in the batch starts.
+  int64_t Offset(const Buffer& buffer, int64_t example) const;
+  // Whether a variable in global memory must get its initial value back before each launch.
+  bool Resets(std::string_view variable) const;
 
   std::string name;
   std::string symbol;     // empty if the image starts with a CUfunction of this process instead
@@ -70,14 +75,23 @@ struct Plan {
 
   std::vector<int64_t> batch;  // the vmapped axes, outermost first
   int64_t examples;            // their product
-  // The grid dimension that a rewritten kernel takes as its batch index, and then its last
-  // parameter is the int64 index of the launch's first example. Always kLoop on the CPU.
+  // The grid dimension that a launch multiplies by its examples. The kernel is then a rewritten
+  // one, whose last parameter is the int64 index of the launch's first example.
   int batch_dimension;
 
   std::vector<Buffer> buffers;
   std::vector<Slot> slots;
   std::vector<Symbol> symbols;
   std::vector<TensorMap> tensor_maps;
+
+  // Version 1 ends here. What follows has defaults that say what it meant.
+  int64_t examples_per_launch;               // the most that the grid's limit allows
+  int64_t pack = 1;                          // how many of the blocks in `grid` one real block runs
+  std::vector<std::string> written = {"*"};  // if `writes_variables`, which; "*" for any
+  int64_t stack = 0;  // the bytes that a thread needs, or 0 if the driver knows
+  // Makes the interpreter follow the plan as a GPU does, for tests. Otherwise it runs each example
+  // on memory of its own, and the plan must be a loop.
+  bool rehearsal = false;
 };
 
 }  // namespace jaxkern

@@ -4,9 +4,12 @@ import os
 import tempfile
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+os.environ.setdefault("JAXKERN_STACK_BYTES", "1024")  # The recursive kernels here stay shallow.
 
 import jax
 import pytest
+
+from jaxkern._launch.launch import rehearsing
 
 jax.config.update("jax_num_cpu_devices", 4)
 
@@ -27,6 +30,15 @@ def pytest_runtest_setup(item):
 @pytest.fixture
 def x64():
     with jax.enable_x64(True):
+        yield
+
+
+@pytest.fixture(params=["by_example", "gpu_plan"])
+def both_plans(request):
+    """Runs a test as a user's CPU would, and then with the GPU's plan and rewritten PTX."""
+    if request.param == "by_example" and jax.default_backend() == "gpu":
+        pytest.skip("a GPU has only its own plan")
+    with rehearsing(request.param == "gpu_plan"):
         yield
 
 

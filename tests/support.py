@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import jaxkern as jk
+from jaxkern._launch.launch import rehearsing
 
 
 def run_python(code, *args, env=None, check=True):
@@ -39,7 +40,11 @@ def cuda_hlo(function, *args, arch="sm_90a"):
 
 
 def gpu_launches(function, *args):
-    """How many kernels the handler launches for one call, and the call's result."""
+    """How many kernels the handler launches for one call, and the call's result.
+
+    On the CPU the call is rehearsed: the interpreter follows the plan that a GPU would get.
+    """
     before = jaxkern._native.launch_count()
-    result = jax.block_until_ready(function(*args))
+    with rehearsing(jax.default_backend() == "cpu"):
+        result = jax.block_until_ready(function(*args))
     return jaxkern._native.launch_count() - before, result

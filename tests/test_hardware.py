@@ -5,41 +5,12 @@ import json
 import jax
 import numpy as np
 import pytest
-from folding import folded
 from hardware import instructions
 from hardware.corpus import CORPUS
 from hardware.forms import FAMILIES
 from support import gpu_launches
 
-from jaxkern._ptx import analysis
-from jaxkern._ptx.rewrite import Batch
-
 SEEDS = range(3)
-
-
-def run_folded(case, operands):
-    """One launch of the rewritten kernel, on rows padded to the alignment that its PTX shows."""
-    kernel, grid = case.module[case.name], case.grid()
-    dimension = grid.index(1)
-    grid[dimension] = len(SEEDS)
-    shapes = case.buffers()
-    pointers = tuple((index, 0) for index in shapes)
-    needs = analysis.alignments(kernel.ptx, kernel.symbol, pointers)
-    strides = [a.nbytes + -a.nbytes % need for a, need in zip(shapes.values(), needs, strict=True)]
-    lengths = {i: stride // shapes[i].itemsize for i, stride in zip(shapes, strides, strict=True)}
-
-    def padded(index, array):
-        rows = array.reshape(len(SEEDS), -1)
-        return np.pad(rows, [(0, 0), (0, lengths[index] - rows.shape[1])])
-
-    arguments = case.bind(operands, padded, lambda index: (len(SEEDS), lengths[index]))
-    results = folded(kernel, Batch(dimension, 1, pointers))(
-        grid, case.block, case.launch.get("shared", 0)
-    )(*arguments, *strides, 0)
-    return [
-        np.asarray(result)[:, : like.size].reshape(-1, *like.shape)
-        for result, like in zip(jax.tree.leaves(results), case.expected(0), strict=True)
-    ]
 
 
 @pytest.mark.parametrize("name", CORPUS)
@@ -53,10 +24,7 @@ def test_a_kernel_matches_numpy_and_its_batches_match_a_loop(name, x64):
     expected = [np.stack(arrays) for arrays in zip(*loop, strict=True)]
     launches, results = gpu_launches(jax.vmap(case.run), *stacked)
     case.compare(results, expected)
-    if jax.default_backend() == "gpu":
-        assert launches == (1 if 1 in case.grid() else len(SEEDS))
-    elif 1 in case.grid():
-        case.compare(run_folded(case, stacked), expected)
+    assert launches == (1 if 1 in case.grid() else len(SEEDS))
 
 
 @pytest.mark.cpu

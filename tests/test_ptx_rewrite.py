@@ -80,7 +80,7 @@ def test_every_way_of_reading_a_parameter_sees_the_example(name):
     by_hand = folded(cu[name], batch_of(name), A)((1, 5), 8)(fields, 0.0, a, 32, 32, 4, 0)
     function = jax.vmap(lambda x, a: cu[name](1, 8)({**fields, "x": x, "y": jk.out(x)}, a))
     launches, by_vmap = gpu_launches(function, x, a)
-    assert launches == (jax.default_backend() == "gpu")
+    assert launches == 1
     expected = a[:, None] * x
     np.testing.assert_array_equal(by_hand, expected)
     np.testing.assert_array_equal(by_vmap, expected)

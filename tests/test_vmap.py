@@ -11,6 +11,8 @@ from support import cuda_hlo, gpu_launches, normal
 
 import jaxkern as jk
 
+pytestmark = pytest.mark.usefixtures("both_plans")
+
 cu = jk.Module(r"""
 __global__ void row_dot(const float* x, const float* w, float bias, float* y, int n) {
   float sum = 0;
@@ -76,7 +78,7 @@ def test_nested_vmap_equals_nested_loops(outer, inner):
     mapped = jax.jit(jax.vmap(jax.vmap(row_dot, inner), outer))
     launches, y = gpu_launches(mapped, *args)
     assert_array_equal(y, loop(loop(row_dot, inner), outer)(*args))
-    assert launches == (jax.default_backend() == "gpu")
+    assert launches == 1
     assert cuda_hlo(mapped, *args).count("custom_call") == 1
 
 
@@ -103,7 +105,7 @@ def test_the_kernel_sees_the_grid_of_one_example(grid, launches):
     blocks, x = int(np.prod(grid)), jnp.arange(3)
     counted, y = gpu_launches(jax.vmap(lambda x: cu.place(grid, 1)(x, jk.out(blocks))), x)
     assert_array_equal(y, x[:, None] + 10 * np.arange(blocks) + 1000 * blocks)
-    assert counted == launches * (jax.default_backend() == "gpu")
+    assert counted == launches
 
 
 @pytest.mark.parametrize("blocks", [1, 2])
@@ -143,7 +145,7 @@ def test_a_kernel_that_writes_a_module_variable_is_looped():
     x = jnp.arange(300)
     launches, y = gpu_launches(jax.vmap(lambda x: cu.through_variable(1, 64)(x, jk.out(64))), x)
     assert_array_equal(y, np.repeat(x[:, None], 64, 1))
-    assert launches == 300 * (jax.default_backend() == "gpu")
+    assert launches == 300
 
 
 def test_vmap_composes_with_scan_and_cond():

@@ -1,10 +1,12 @@
 // The FFI handler for the CPU: it maps a plan's buffers into the kernel's memory and runs it.
 #include <algorithm>
 #include <cstring>
+#include <mutex>
 
 #include "cpu/launch.h"
 #include "images.h"
 #include "plan.h"
+#include "schedule.h"
 #include "target.h"
 #include "weak_cache.h"
 
@@ -20,14 +22,14 @@ Label LabelOf(const Variable& variable) {
   return {variable.label, kind, variable.element_size};
 }
 
-void PoisonBuffer(const Buffer& buffer, char* data) {
-  if (buffer.element_size > 1) return Poison(data, buffer.bytes);
+void PoisonBuffer(const Buffer& buffer, std::span<char> memory) {
+  if (buffer.element_size > 1) return Poison(memory.data(), memory.size());
   std::string_view dtype = buffer.dtype;
   int byte = dtype == "bool"             ? 1
              : dtype.ends_with("fnuz")   ? 0x80
              : dtype == "float8_e8m0fnu" ? 0xff
                                          : 0x7f;
-  std::fill_n(data, buffer.bytes, char(byte));
+  std::ranges::fill(memory, char(byte));
 }
 
 class State {
@@ -47,25 +49,48 @@ class State {
     Validate();
   }
 
-  void Execute(ffi::RemainingArgs operands, ffi::RemainingRets results, ffi::ThreadPool& pool) {
-    Launch launch{*program_,
-                  plan_.name,
-                  plan_.grid,
-                  plan_.block,
-                  plan_.shared,
-                  plan_.batch,
-                  plan_.examples,
-                  variable_labels_,
-                  Settings::FromEnvironment(),
-                  [&](int64_t example) { return Prepare(example, operands, results); }};
-    Run(launch, {pool.num_threads(), [&](auto task) { pool.Schedule(std::move(task)); }});
+  void Execute(ffi::RemainingArgs operands, ffi::RemainingRets results, const Pool& pool) {
+    if (plan_.rehearsal) return Rehearse(operands, results, pool);
+    Run(plan_.grid, plan_.batch, plan_.examples, pool,
+        [&](int64_t example) { return Prepare(example, operands, results); });
   }
 
  private:
+  // Stands where the GPU does for `Follow`: all examples lie in one memory.
+  struct Rehearsal {
+    uint64_t Start(int64_t buffer) const { return Regions::Start(state.FirstBuffer() + buffer); }
+    void Put(const Slot& slot, uint64_t value) const { State::Put(*memory, slot, value); }
+    void PutTensorMap(const TensorMap&, uint64_t) const { CheckIntact(false); }
+
+    void ResetVariables() const {
+      const std::vector<Variable>& variables = state.program_->variables;
+      for (size_t i = 0; i < variables.size(); ++i) {
+        if (variables[i].space != Space::kGlobal || !state.plan_.Resets(variables[i].name))
+          continue;
+        const Region& region = memory->regions[kFirstVariable + i];
+        std::fill_n(region.data, region.size, 0);
+        std::ranges::copy(variables[i].initial, region.data);
+      }
+    }
+
+    void Fill(size_t index, uint64_t address) const {
+      const Symbol& symbol = state.plan_.symbols[index];
+      state.Fill(*memory, symbol, address - Start(symbol.buffer));
+    }
+
+    void Launch(Dim3 grid) const {
+      state.Run(grid, {}, 1, pool, [&](int64_t) { return memory; });
+    }
+
+    const State& state;
+    std::shared_ptr<Memory> memory;
+    const Pool& pool;
+  };
+
   void Validate() const {
     auto [x, y, z] = plan_.block;
     CheckIntact(std::max({x, y, z}) <= 1024 && x * y * z - 1 < 1024 && plan_.grid[1] < 65536 &&
-                plan_.grid[2] < 65536 && plan_.batch_dimension == Plan::kLoop);
+                plan_.grid[2] < 65536 && (plan_.rehearsal || plan_.batch_dimension == Plan::kLoop));
     Check(plan_.tensor_maps.empty() &&
               std::ranges::all_of(plan_.cluster, [](uint32_t size) { return size <= 1; }),
           "kernel ", plan_.name, " is launched with clusters or tensor maps, which need a GPU. ",
@@ -78,10 +103,46 @@ class State {
     }
   }
 
+  void Run(Dim3 grid, const std::vector<int64_t>& batch, int64_t examples, const Pool& pool,
+           std::function<std::shared_ptr<Memory>(int64_t)> prepare) const {
+    cpu::Run({*program_, plan_.name, grid, plan_.block, plan_.shared, batch, examples,
+              variable_labels_, Settings::FromEnvironment(), std::move(prepare)},
+             pool);
+  }
+
+  // Memory that holds one example and nothing else, so that a stray access is caught.
   std::shared_ptr<Memory> Prepare(int64_t example, ffi::RemainingArgs operands,
                                   ffi::RemainingRets results) const {
-    auto memory = std::make_shared<Memory>();
+    std::shared_ptr<Memory> memory = WithVariables();
     memory->example = example;
+    for (size_t i = 0; i < plan_.buffers.size(); ++i) {
+      const Buffer& buffer = plan_.buffers[i];
+      std::span<char> all = plan_.Find(buffer, operands, results);
+      AddBuffer(*memory, i, all.subspan(plan_.Offset(buffer, example), buffer.bytes));
+    }
+    for (const Slot& slot : plan_.slots) {
+      Put(*memory, slot, Regions::Start(FirstBuffer() + slot.buffer));
+    }
+    for (const Symbol& symbol : plan_.symbols) Fill(*memory, symbol, 0);
+    return memory;
+  }
+
+  void Rehearse(ffi::RemainingArgs operands, ffi::RemainingRets results, const Pool& pool) {
+    std::lock_guard lock(rehearsing_);
+    if (!loaded_) loaded_ = WithVariables();
+    loaded_->regions.resize(FirstBuffer());
+    loaded_->heap_bytes = 0;
+    for (size_t i = 0; i < plan_.buffers.size(); ++i) {
+      AddBuffer(*loaded_, i, plan_.Find(plan_.buffers[i], operands, results));
+    }
+    Rehearsal rehearsal{*this, loaded_, pool};
+    Follow(plan_, rehearsal);
+  }
+
+  size_t FirstBuffer() const { return kFirstVariable + program_->variables.size(); }
+
+  std::shared_ptr<Memory> WithVariables() const {
+    auto memory = std::make_shared<Memory>();
     memory->regions.resize(kFirstVariable);
     const std::vector<Variable>& variables = program_->variables;
     for (size_t i = 0; i < variables.size(); ++i) {
@@ -95,33 +156,36 @@ class State {
       std::ranges::copy(i < plan_.parameters.size() ? plan_.parameters[i] : variable.initial,
                         region.data);
     }
-    size_t first_buffer = memory->regions.size();
-    for (size_t i = 0; i < plan_.buffers.size(); ++i) {
-      const Buffer& buffer = plan_.buffers[i];
-      char* data = plan_.Address(buffer, example, operands, results);
-      if (buffer.access == Buffer::kUninitialised) PoisonBuffer(buffer, data);
-      memory->regions.push_back({data, uint64_t(buffer.bytes), Space::kGlobal,
-                                 buffer.access != Buffer::kInput, &buffer_labels_[i]});
-    }
-    for (const Slot& slot : plan_.slots) {
-      uint64_t address = Regions::Start(first_buffer + slot.buffer);
-      std::memcpy(memory->regions[kFirstVariable + slot.parameter].data + slot.offset, &address, 8);
-    }
-    for (const Symbol& symbol : plan_.symbols) {
-      auto variable = std::ranges::find(variables, symbol.name, &Variable::name);
-      if (variable == variables.end()) continue;  // The kernel never uses it.
-      const Region& from = memory->regions[first_buffer + symbol.buffer];
-      const Region& to = memory->regions[kFirstVariable + (variable - variables.begin())];
-      CheckIntact(from.size == to.size);
-      std::copy_n(from.data, from.size, to.data);
-    }
     return memory;
+  }
+
+  void AddBuffer(Memory& memory, size_t index, std::span<char> bytes) const {
+    const Buffer& buffer = plan_.buffers[index];
+    if (buffer.access == Buffer::kUninitialised) PoisonBuffer(buffer, bytes);
+    memory.regions.push_back({bytes.data(), bytes.size(), Space::kGlobal,
+                              buffer.access != Buffer::kInput, &buffer_labels_[index]});
+  }
+
+  static void Put(Memory& memory, const Slot& slot, uint64_t value) {
+    std::memcpy(memory.regions[kFirstVariable + slot.parameter].data + slot.offset, &value, 8);
+  }
+
+  // Copies the example that starts `offset` bytes into the symbol's buffer.
+  void Fill(Memory& memory, const Symbol& symbol, uint64_t offset) const {
+    const std::vector<Variable>& variables = program_->variables;
+    auto variable = std::ranges::find(variables, symbol.name, &Variable::name);
+    if (variable == variables.end()) return;  // The kernel never uses it.
+    const Region& to = memory.regions[kFirstVariable + (variable - variables.begin())];
+    CheckIntact(uint64_t(plan_.buffers[symbol.buffer].bytes) == to.size);
+    std::copy_n(memory.regions[FirstBuffer() + symbol.buffer].data + offset, to.size, to.data);
   }
 
   Plan plan_;
   std::shared_ptr<const std::string> image_;
   std::shared_ptr<const Program> program_;
   std::vector<Label> variable_labels_, buffer_labels_;
+  std::mutex rehearsing_;
+  std::shared_ptr<Memory> loaded_;  // As on a GPU, its variables outlive a rehearsed launch.
 };
 
 ffi::ErrorOr<std::unique_ptr<State>> Instantiate(std::string_view, std::string_view plan,
@@ -134,7 +198,8 @@ ffi::ErrorOr<std::unique_ptr<State>> Instantiate(std::string_view, std::string_v
 
 ffi::Error Execute(State* state, ffi::ThreadPool pool, ffi::RemainingArgs operands,
                    ffi::RemainingRets results) {
-  return Guard([&] { state->Execute(operands, results, pool); });
+  Pool threads{pool.num_threads(), [&](auto task) { pool.Schedule(std::move(task)); }};
+  return Guard([&] { state->Execute(operands, results, threads); });
 }
 
 XLA_FFI_DEFINE_HANDLER(kInstantiate, Instantiate,

@@ -9,8 +9,10 @@ namespace jaxkern::cuda {
 
 #define JAXKERN_DRIVER_FUNCTIONS(X) \
   X(cuCtxGetCurrent)                \
+  X(cuCtxGetLimit)                  \
   X(cuCtxPopCurrent)                \
   X(cuCtxPushCurrent)               \
+  X(cuCtxSetLimit)                  \
   X(cuFuncGetAttribute)             \
   X(cuFuncSetAttribute)             \
   X(cuGetErrorName)                 \
@@ -21,16 +23,19 @@ namespace jaxkern::cuda {
   X(cuLaunchKernelEx)               \
   X(cuLibraryGetGlobal)             \
   X(cuLibraryGetKernel)             \
+  X(cuLibraryGetManaged)            \
   X(cuLibraryLoadData)              \
   X(cuLibraryUnload)                \
   X(cuMemAlloc)                     \
   X(cuMemFree)                      \
   X(cuMemcpyDtoDAsync)              \
+  X(cuMemsetD8Async)                \
   X(cuStreamBeginCapture)           \
   X(cuStreamCreate)                 \
   X(cuStreamDestroy)                \
   X(cuStreamEndCapture)             \
   X(cuStreamGetCtx)                 \
+  X(cuStreamSynchronize)            \
   X(cuTensorMapEncodeTiled)         \
   X(cuThreadExchangeStreamCaptureMode)
 
@@ -59,6 +64,16 @@ class ContextScope {
   explicit ContextScope(CUstream stream);
   ContextScope(const ContextScope&) = delete;
   ~ContextScope();
+};
+
+// Lets this thread allocate and free while it, or another, captures a graph.
+class RelaxedCapture {
+ public:
+  RelaxedCapture() { Driver().cuThreadExchangeStreamCaptureMode(&mode_); }
+  ~RelaxedCapture() { Driver().cuThreadExchangeStreamCaptureMode(&mode_); }
+
+ private:
+  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
 };
 
 }  // namespace jaxkern::cuda

@@ -51,16 +51,6 @@ bool IsDouble(FftType type) { return type == kZ2Z || type == kD2Z || type == kZ2
 bool ReadsReals(FftType type) { return type == kR2C || type == kD2Z; }
 bool WritesReals(FftType type) { return type == kC2R || type == kZ2D; }
 
-// Lets this thread allocate and free while it, or another, captures a graph.
-class RelaxedCapture {
- public:
-  RelaxedCapture() { Driver().cuThreadExchangeStreamCaptureMode(&mode_); }
-  ~RelaxedCapture() { Driver().cuThreadExchangeStreamCaptureMode(&mode_); }
-
- private:
-  CUstreamCaptureMode mode_ = CU_STREAM_CAPTURE_MODE_RELAXED;
-};
-
 }  // namespace
 
 FftRecipe::FftRecipe(std::string_view record) {

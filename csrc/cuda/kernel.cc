@@ -14,6 +14,29 @@ void SetAttribute(const Plan& plan, CUfunction function, int attribute, int valu
               "setting function attribute ", attribute, " of ", plan.name, " to ", value);
 }
 
+CUfunction OwnFunction(const Plan& plan, CUlibrary library) {
+  CUkernel kernel;
+  CUfunction function;
+  CheckDriver(Driver().cuLibraryGetKernel(&kernel, library, plan.symbol.c_str()), "loading ",
+              plan.name);
+  CheckDriver(Driver().cuKernelGetFunction(&function, kernel), "loading ", plan.name);
+  for (auto [attribute, value] : plan.attributes) SetAttribute(plan, function, attribute, value);
+  return function;
+}
+
+// The limit belongs to the context, and other kernels rely on it, so it is only ever raised.
+void ReserveStack(const Plan& plan) {
+  static std::mutex mutex;
+  std::lock_guard lock(mutex);
+  RelaxedCapture relaxed;
+  size_t present;
+  CheckDriver(Driver().cuCtxGetLimit(&present, CU_LIMIT_STACK_SIZE), "reading the stack's size");
+  if (present >= size_t(plan.stack)) return;
+  CheckDriver(Driver().cuCtxSetLimit(CU_LIMIT_STACK_SIZE, plan.stack), "reserving ", plan.stack,
+              " bytes of stack (JAXKERN_STACK_BYTES) for every thread that the GPU can hold, for ",
+              plan.name, ",");
+}
+
 }  // namespace
 
 std::shared_ptr<LoadedKernel> LoadedKernel::For(const Plan& plan, std::string_view image) {
@@ -23,47 +46,41 @@ std::shared_ptr<LoadedKernel> LoadedKernel::For(const Plan& plan, std::string_vi
   bool foreign = plan.symbol.empty();  // Its address may come to hold another function.
   if (foreign || plan.writes_variables || !plan.symbols.empty()) return load();
   static auto& kernels = *new WeakCache<LoadedKernel>;
-  std::string key = Concat(plan.image_key, " ", plan.symbol);
+  std::string key = Concat(plan.image_key, " ", plan.symbol, " ", plan.stack);
   for (auto [attribute, value] : plan.attributes) key += Concat(" ", attribute, "=", value);
   return kernels.Get(key, load);
 }
 
 LoadedKernel::LoadedKernel(const Plan& plan, std::shared_ptr<const std::string> image)
-    : image_(std::move(image)) {
-  if (plan.symbol.empty()) return;
-  CheckDriver(Driver().cuLibraryLoadData(&library_, image_->data(), nullptr, nullptr, 0, nullptr,
+    : image_(std::move(image)), library_(plan.symbol.empty() ? nullptr : Load(plan)) {}
+
+LoadedKernel::Library LoadedKernel::Load(const Plan& plan) const {
+  CUlibrary library;
+  CheckDriver(Driver().cuLibraryLoadData(&library, image_->data(), nullptr, nullptr, 0, nullptr,
                                          nullptr, 0),
               "loading ", plan.name);
-}
-
-LoadedKernel::~LoadedKernel() {
-  if (library_) Driver().cuLibraryUnload(library_);  // Fails harmlessly at exit, or after a fault.
+  return {library, Driver().cuLibraryUnload};  // That fails harmlessly at exit, or after a fault.
 }
 
 LoadedKernel::OnDevice& LoadedKernel::On(int device, CUstream stream, const Plan& plan) {
   std::lock_guard lock(mutex_);
   if (auto found = devices_.find(device); found != devices_.end()) return *found->second;
   ContextScope context(stream);
+  if (plan.stack) ReserveStack(plan);
   auto resolved = std::make_unique<OnDevice>();
-  resolved->function = library_ ? OwnFunction(plan) : ForeignFunction(plan);
+  // The devices that share a library also share its __managed__ variables.
+  bool sets_variables = plan.writes_variables || !plan.symbols.empty();
+  resolved->library = library_ && sets_variables && !devices_.empty() ? Load(plan) : library_;
+  CUlibrary library = resolved->library.get();
+  resolved->function = library ? OwnFunction(plan, library) : ForeignFunction(plan);
   for (const Symbol& symbol : plan.symbols) {
-    size_t bytes;
-    CheckDriver(Driver().cuLibraryGetGlobal(&resolved->symbols.emplace_back(), &bytes, library_,
-                                            symbol.name.c_str()),
-                "finding the variable ", symbol.name, " of ", plan.name);
-    CheckIntact(bytes == size_t(plan.buffers[symbol.buffer].bytes));
+    size_t bytes = plan.buffers[symbol.buffer].bytes;
+    resolved->symbols.push_back(FindVariable(plan, library, symbol.name, bytes));
+  }
+  if (library && plan.writes_variables) {
+    resolved->initial.emplace().Save(plan, *image_, library, stream);
   }
   return *(devices_[device] = std::move(resolved));
-}
-
-CUfunction LoadedKernel::OwnFunction(const Plan& plan) const {
-  CUkernel kernel;
-  CUfunction function;
-  CheckDriver(Driver().cuLibraryGetKernel(&kernel, library_, plan.symbol.c_str()), "loading ",
-              plan.name);
-  CheckDriver(Driver().cuKernelGetFunction(&function, kernel), "loading ", plan.name);
-  for (auto [attribute, value] : plan.attributes) SetAttribute(plan, function, attribute, value);
-  return function;
 }
 
 // The function belongs to someone else, so its limit on shared memory is only ever raised.

@@ -4,19 +4,25 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <optional>
 #include <vector>
 
 #include "cuda/driver.h"
+#include "cuda/variables.h"
 #include "plan.h"
 
 namespace jaxkern::cuda {
 
 class LoadedKernel {
  public:
+  using Library = std::shared_ptr<std::remove_pointer_t<CUlibrary>>;
+
   struct OnDevice {
+    Library library;  // null for a function that another has loaded
     CUfunction function;
     std::vector<CUdeviceptr> symbols;  // one for each of the plan's
-    std::mutex variables;              // held from filling the symbols until the launch is queued
+    std::optional<InitialValues> initial;
+    std::mutex variables;  // held from setting the variables until the launch is queued
   };
 
   // Call sites share a loaded kernel, unless their attributes differ or variables are written:
@@ -25,17 +31,16 @@ class LoadedKernel {
 
   LoadedKernel(const Plan& plan, std::shared_ptr<const std::string> image);
   LoadedKernel(const LoadedKernel&) = delete;
-  ~LoadedKernel();
 
   // Resolves the kernel on the device of `stream`, the first time.
   OnDevice& On(int device, CUstream stream, const Plan& plan);
 
  private:
-  CUfunction OwnFunction(const Plan& plan) const;
+  Library Load(const Plan& plan) const;
   CUfunction ForeignFunction(const Plan& plan) const;
 
   std::shared_ptr<const std::string> image_;  // the driver loads lazily from it
-  CUlibrary library_ = nullptr;
+  Library library_;
   std::mutex mutex_;
   std::map<int, std::unique_ptr<OnDevice>> devices_;
 };

@@ -1,14 +1,12 @@
 // The FFI handler that launches kernels on the GPU. Executing takes no GIL, allocates nothing and
 // never synchronises, so XLA can capture it in a CUDA graph.
-#include "cuda/launch.h"
-
 #include <alloca.h>
 
-#include <algorithm>
 #include <cstring>
 
 #include "cuda/handlers.h"
 #include "cuda/kernel.h"
+#include "schedule.h"
 
 namespace jaxkern::cuda {
 namespace {
@@ -38,7 +36,7 @@ struct Site {
   std::shared_ptr<LoadedKernel> kernel;
 };
 
-CUtensorMap Encode(const Plan& plan, const TensorMap& map, char* address) {
+CUtensorMap Encode(const Plan& plan, const TensorMap& map, void* address) {
   const Buffer& buffer = plan.buffers[map.slot.buffer];
   cuuint64_t strides[5], stride = buffer.element_size;
   for (size_t axis = 0; axis < map.dims.size(); ++axis) strides[axis] = stride *= map.dims[axis];
@@ -53,23 +51,54 @@ CUtensorMap Encode(const Plan& plan, const TensorMap& map, char* address) {
   return encoded;
 }
 
-void Launch(const Plan& plan, CUfunction function, Dim3 grid, CUstream stream, void** parameters) {
-  CUlaunchAttribute attributes[2] = {};
-  unsigned count = 0;
-  if (plan.cooperative) {
-    attributes[count].id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE;
-    attributes[count++].value.cooperative = 1;
+// What `Follow` drives.
+struct Gpu {
+  uint64_t Start(int64_t buffer) const {
+    return uint64_t(plan.Find(plan.buffers[buffer], operands, results).data());
   }
-  if (plan.cluster[0]) {
-    attributes[count].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
-    attributes[count++].value.clusterDim = {plan.cluster[0], plan.cluster[1], plan.cluster[2]};
+
+  void Put(const Slot& slot, const auto& value) const {
+    std::memcpy(static_cast<char*>(parameters[slot.parameter]) + slot.offset, &value, sizeof value);
   }
-  CUlaunchConfig config{grid[0],       grid[1],     grid[2], plan.block[0], plan.block[1],
-                        plan.block[2], plan.shared, stream,  attributes,    count};
-  CheckDriver(Driver().cuLaunchKernelEx(&config, function, parameters, nullptr), "launching ",
-              plan.name);
-  launch_count.fetch_add(1, std::memory_order_relaxed);
-}
+
+  void PutTensorMap(const TensorMap& map, uint64_t address) const {
+    Put(map.slot, Encode(plan, map, reinterpret_cast<void*>(address)));
+  }
+
+  void ResetVariables() const {
+    if (kernel.initial) kernel.initial->Restore(plan, stream);
+  }
+
+  void Fill(size_t symbol, uint64_t address) const {
+    const Buffer& buffer = plan.buffers[plan.symbols[symbol].buffer];
+    CheckDriver(Driver().cuMemcpyDtoDAsync(kernel.symbols[symbol], address, buffer.bytes, stream),
+                "filling `", buffer.name, "` of ", plan.name);
+  }
+
+  void Launch(Dim3 grid) const {
+    CUlaunchAttribute attributes[2] = {};
+    unsigned count = 0;
+    if (plan.cooperative) {
+      attributes[count].id = CU_LAUNCH_ATTRIBUTE_COOPERATIVE;
+      attributes[count++].value.cooperative = 1;
+    }
+    if (plan.cluster[0]) {
+      attributes[count].id = CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION;
+      attributes[count++].value.clusterDim = {plan.cluster[0], plan.cluster[1], plan.cluster[2]};
+    }
+    CUlaunchConfig config{grid[0],       grid[1],     grid[2], plan.block[0], plan.block[1],
+                          plan.block[2], plan.shared, stream,  attributes,    count};
+    CheckDriver(Driver().cuLaunchKernelEx(&config, kernel.function, parameters, nullptr),
+                "launching ", plan.name);
+  }
+
+  const Plan& plan;
+  const LoadedKernel::OnDevice& kernel;
+  CUstream stream;
+  void** parameters;
+  ffi::RemainingArgs operands;
+  ffi::RemainingRets results;
+};
 
 void Run(const Site& site, CUstream stream, int device, ffi::RemainingArgs operands,
          ffi::RemainingRets results) {
@@ -80,42 +109,11 @@ void Run(const Site& site, CUstream stream, int device, ffi::RemainingArgs opera
   std::memcpy(packed, site.packed.data(), site.packed.size());
   for (size_t i = 0; i < site.offsets.size(); ++i) parameters[i] = packed + site.offsets[i];
 
-  auto put = [&](const Slot& slot, const auto& value) {
-    std::memcpy(packed + site.offsets[slot.parameter] + slot.offset, &value, sizeof value);
-  };
-  auto aim_at = [&](int64_t example) {
-    auto address = [&](int64_t buffer) {
-      return plan.Address(plan.buffers[buffer], example, operands, results);
-    };
-    for (const Slot& slot : plan.slots) put(slot, address(slot.buffer));
-    for (const TensorMap& map : plan.tensor_maps) {
-      put(map.slot, Encode(plan, map, address(map.slot.buffer)));
-    }
-    for (size_t i = 0; i < plan.symbols.size(); ++i) {
-      int64_t buffer = plan.symbols[i].buffer;
-      CheckDriver(Driver().cuMemcpyDtoDAsync(kernel.symbols[i], CUdeviceptr(address(buffer)),
-                                             plan.buffers[buffer].bytes, stream),
-                  "filling `", plan.buffers[buffer].name, "` of ", plan.name);
-    }
-  };
-
+  // Runs of one executable on one device share a stream, so the order of queueing is all it takes.
   std::unique_lock lock(kernel.variables, std::defer_lock);
-  if (!plan.symbols.empty()) lock.lock();
-  if (plan.batch_dimension == Plan::kLoop) {
-    for (int64_t example = 0; example < plan.examples; ++example) {
-      aim_at(example);
-      Launch(plan, kernel.function, plan.grid, stream, parameters);
-    }
-    return;
-  }
-  aim_at(0);
-  const int64_t limit = plan.batch_dimension == 0 ? 0x7fffffff : 0xffff;
-  for (int64_t first = 0; first < plan.examples; first += limit) {
-    Dim3 grid = plan.grid;
-    grid[plan.batch_dimension] = std::min(limit, plan.examples - first);
-    put(Slot{0, std::ssize(site.offsets) - 1, 0}, first);
-    Launch(plan, kernel.function, grid, stream, parameters);
-  }
+  if (plan.writes_variables || !plan.symbols.empty()) lock.lock();
+  Gpu gpu{plan, kernel, stream, parameters, operands, results};
+  Follow(plan, gpu);
 }
 
 const bool kAdded = Handlers<Site>::Add("jaxkern_launch_v1");

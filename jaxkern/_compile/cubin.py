@@ -17,6 +17,7 @@ MAGIC = b"\x7fELF"
 # The records of the .nv.info sections, which cuobjdump calls EIATTR_*.
 _MAX_THREADS, _REQNTID, _KPARAM_INFO, _REGCOUNT = 0x05, 0x10, 0x17, 0x2F
 _CTA_PER_CLUSTER, _KPARAM_INFO_V2, _LANGUAGE = 0x3D, 0x45, 0x66
+_CRS_STACK_SIZE = 0x1E
 _TILE_IR = 7
 _ACCELERATOR_TARGET = 0x09  # in .nv.compat
 _IS_ENTRY = 0x10  # in a symbol's st_other
@@ -30,6 +31,7 @@ class Entry(NamedTuple):
     bounds: Bounds
     registers: int
     tile: bool
+    has_unbounded_stack: bool
 
 
 class Cubin(NamedTuple):
@@ -165,4 +167,5 @@ def _entry(records: list[tuple[int, bytes]], shared: int, registers: int) -> Ent
     bounds = Bounds(threads, extent(_REQNTID), extent(_CTA_PER_CLUSTER), shared, False)
     in_order = tuple(sizes[position] for position in range(len(sizes)))
     languages = struct.iter_unpack("<I", values.get(_LANGUAGE, b""))  # Inline PTX adds one.
-    return Entry(in_order, bounds, registers, (_TILE_IR,) in languages)
+    is_unbounded = values.get(_CRS_STACK_SIZE) == b"\xff" * 4
+    return Entry(in_order, bounds, registers, (_TILE_IR,) in languages, is_unbounded)

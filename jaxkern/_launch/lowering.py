@@ -31,7 +31,7 @@ def lower(
     if compiled.pointer:  # An executable may outlive the kernel, which holds the function's owner.
         ctx.module_context.add_keepalive(launch.function)
     shapes = [aval.shape for aval in ctx.avals_in]
-    if platform == "cpu":
+    if platform == "cpu" and not launch.rehearsed:
         places = layout(launch.binding, shapes, batch)
         code = program.for_cpu(launch, compiled)
     else:

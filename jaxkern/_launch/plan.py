@@ -11,7 +11,7 @@ from jaxkern._launch.launch import Launch
 from jaxkern._launch.program import Program
 from jaxkern._record import record
 
-VERSION = 1
+VERSION = 2
 _INPUT, _UNINITIALISED, _INITIALISED = range(3)
 
 
@@ -27,7 +27,7 @@ def encode(launch: Launch, program: Program, layout: Layout, image_key: str) -> 
         shape.cluster or (0, 0, 0),
         shape.shared,
         shape.cooperative,
-        program.writes_variables,
+        bool(program.written),
         list(launch.settings),
         list(program.parameters),
         list(layout.batch),
@@ -36,6 +36,11 @@ def encode(launch: Launch, program: Program, layout: Layout, image_key: str) -> 
         list(program.slots),
         list(binding.symbols),
         [(d.slot, d.data_type, d.swizzle, list(d.dims), list(d.box)) for d in binding.descriptors],
+        program.examples_per_launch,
+        1,
+        list(program.written),
+        program.stack,
+        launch.rehearsed,
     )
 
 

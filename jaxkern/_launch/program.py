@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from jaxkern._call.layout import Layout
 from jaxkern._compile.base import INTERPRETER_ARCH, Compiled
 from jaxkern._errors import ArgumentError, CompileError, Error
-from jaxkern._launch import limits
+from jaxkern._launch import limits, stack, variables
 from jaxkern._launch.binding import Slot
 from jaxkern._launch.device import Device, device, real_arch
 from jaxkern._launch.geometry import Dim3
@@ -29,7 +29,9 @@ class Program:
     parameters: tuple[bytes, ...]
     slots: tuple[Slot, ...]
     batch_dimension: int = LOOP
-    writes_variables: bool = False
+    examples_per_launch: int = 1
+    written: tuple[str, ...] = ()  # the variables that the handler resets before each launch
+    stack: int = 0
 
 
 def gpu_target(name: str, traced: Device) -> Device:
@@ -51,14 +53,18 @@ def compiled_for(platform: str, launch: Launch) -> Compiled:
         arch = INTERPRETER_ARCH
     else:
         arch = real_arch(gpu_target(traced.name, launch.target).arch)
-    if arch == launch.target.arch:
-        return traced
-    compiled = launch.function.compile(arch, tuple(v.name for v in traced.variables))
+    compiled = traced
+    if arch != launch.target.arch:
+        compiled = launch.function.compile(arch, tuple(v.name for v in traced.variables))
     if (compiled.signature, compiled.variables) != (traced.signature, traced.variables):
         raise CompileError(
             f"The kernel's types depend on the architecture.\n  Traced for {traced.arch}: "
             f"{traced!r}\n  Lowered for {arch}: {compiled!r}\n"
             f'  Trace it under jk.options(arch="{arch}"), or keep __CUDA_ARCH__ out of its types.'
+        )
+    if platform == "cpu" and compiled.ptx is None:
+        limits.needs_gpu(
+            compiled.name, "a Tile kernel" if compiled.tile else "a kernel without PTX"
         )
     return compiled
 
@@ -81,36 +87,31 @@ def alignments(launch: Launch, compiled: Compiled) -> list[int]:
 
 def for_cpu(launch: Launch, compiled: Compiled) -> Program:
     """The interpreter loops over a batch, so that each example sees only its own memory."""
-    from jaxkern._ptx.decode import decode
-
-    if compiled.ptx is None:
-        limits.needs_gpu(
-            compiled.name, "a Tile kernel" if compiled.tile else "a kernel without PTX"
-        )
-    ptx = _rewritten(launch, compiled) if launch.binding.scalars else compiled.ptx
-    image = decode(ptx, compiled.symbol, compiled.sources)
-    return Program(image, compiled.symbol, *_with_scalars(launch))
+    return Program(_image(launch, compiled), compiled.symbol, *_with_scalars(launch))
 
 
 def for_gpu(launch: Launch, compiled: Compiled, layout: Layout) -> Program:
+    """In a rehearsal `compiled` is the interpreter's, and only the image's form differs."""
     parameters, slots = _with_scalars(launch)
     if compiled.pointer:
         from jaxkern._launch.pointers import pointer_image
 
-        return Program(pointer_image(compiled), "", parameters, slots)
-    assert compiled.cubin is not None
-    writes = _writes_variables(compiled)
-    dimension = LOOP if writes else _batch_dimension(launch, compiled, layout)
+        return Program(pointer_image(compiled), "", parameters, slots, stack=stack.asked())
+    written, reserved = variables.written(compiled), stack.needed(compiled)
+    dimension = LOOP if written else _batch_dimension(launch, compiled, layout)
     if dimension != LOOP:
         moving = [slot for slot in slots if any(layout.strides[slot.buffer])]
         pointers = tuple((slot.parameter, slot.offset) for slot in moving)
         strides = [stride for slot in moving for stride in layout.strides[slot.buffer]]
         more = tuple(struct.pack("<q", value) for value in (*layout.batch[1:], *strides, 0))
         with contextlib.suppress(Unrewritable):
-            image = _assembled(launch, compiled, Batch(dimension, len(layout.batch), pointers))
-            return Program(image, compiled.symbol, parameters + more, slots, dimension)
-    image = _assembled(launch, compiled) if launch.binding.scalars else compiled.cubin
-    return Program(image, compiled.symbol, parameters, slots, LOOP, writes)
+            image = _image(launch, compiled, Batch(dimension, len(layout.batch), pointers))
+            most = limits.MAX_GRID[dimension]
+            return Program(
+                image, compiled.symbol, parameters + more, slots, dimension, most, (), reserved
+            )
+    image = _image(launch, compiled)
+    return Program(image, compiled.symbol, parameters, slots, LOOP, 1, written, reserved)
 
 
 def _with_scalars(launch: Launch) -> tuple[tuple[bytes, ...], tuple[Slot, ...]]:
@@ -119,12 +120,6 @@ def _with_scalars(launch: Launch) -> tuple[tuple[bytes, ...], tuple[Slot, ...]]:
     pointers = enumerate(binding.scalars, start=len(binding.parameters))
     slots = tuple(Slot(scalar.buffer, parameter, 0) for parameter, scalar in pointers)
     return binding.parameters + (bytes(8),) * len(slots), binding.slots + slots
-
-
-def _writes_variables(compiled: Compiled) -> bool:
-    if b".nv.global" not in (compiled.cubin or b""):  # the sections that hold such variables
-        return False
-    return compiled.ptx is None or analysis.writes_variables(compiled.ptx, compiled.symbol)
 
 
 def _batch_dimension(launch: Launch, compiled: Compiled, layout: Layout) -> int:
@@ -147,12 +142,22 @@ def _free_dimension(grid: Dim3, examples: int) -> int:
     return max(free, default=LOOP)
 
 
-def _assembled(launch: Launch, compiled: Compiled, batch: Batch | None = None) -> bytes:
-    from jaxkern._compile.ptxas import assemble
-
+def _image(launch: Launch, compiled: Compiled, batch: Batch | None = None) -> bytes:
+    """A cubin where the kernel was compiled to one, and otherwise the interpreter's image."""
+    is_changed = bool(batch or launch.binding.scalars)
+    if compiled.cubin and not is_changed:
+        return compiled.cubin
+    assert compiled.ptx is not None
     threads = launch.geometry.threads
-    ptx = _rewritten(launch, compiled, batch, threads if threads > limits.ALWAYS_FITS else None)
-    return assemble(ptx, compiled.arch, compiled.ptxas_options)
+    most = threads if threads > limits.ALWAYS_FITS else None
+    ptx = _rewritten(launch, compiled, batch, most) if is_changed else compiled.ptx
+    if compiled.cubin:
+        from jaxkern._compile.ptxas import assemble
+
+        return assemble(ptx, compiled.arch, compiled.ptxas_options)
+    from jaxkern._ptx.decode import decode
+
+    return decode(ptx, compiled.symbol, compiled.sources)
 
 
 def _rewritten(
