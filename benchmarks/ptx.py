@@ -8,7 +8,10 @@ import time
 from collections.abc import Iterator
 
 from benchmarks.harness import Row
-from jaxkern._ptx.rewrite import Batch, rewrite
+from jaxkern._ptx.parser import parse
+from jaxkern._ptx.passes import rewrite
+from jaxkern._ptx.passes.batch import Batch
+from jaxkern._ptx.printer import to_text
 
 NEEDS = "cpu"
 
@@ -30,7 +33,7 @@ def _seconds(size: int) -> float:
         f"{''.join(_STEP.format(i=i) for i in range(count))}}}"
     )
     start = time.process_time()
-    rewritten = rewrite(ptx, "k", batch=Batch(1, 1, ((0, 0),)))
+    rewritten = to_text(rewrite(parse(ptx), "k", batch=Batch(1, 1, ((0, 0),))))
     seconds = time.process_time() - start
     assert rewritten.count("%ctaid.y") == rewritten.count("[x") == 1
     return seconds

@@ -10,8 +10,10 @@ import jax
 import pytest
 
 from jaxkern._launch.launch import rehearsing
+from jaxkern._ptx import verify
 
 jax.config.update("jax_num_cpu_devices", 4)
+verify.is_on = True
 
 
 def pytest_configure(config):

@@ -6,7 +6,9 @@ import jaxkern as jk
 from jaxkern._compile.base import Function
 from jaxkern._compile.ptxas import assemble
 from jaxkern._launch.call import Dispatcher
-from jaxkern._ptx.rewrite import rewrite
+from jaxkern._ptx import passes
+from jaxkern._ptx.parser import parse
+from jaxkern._ptx.printer import to_text
 from jaxkern._types import CType, Kind, Parameter
 
 _POINTER = CType("const void*", Kind.POINTER, 8, 8, element=CType("void", Kind.VOID, const=True))
@@ -26,6 +28,10 @@ class _Edited(Function):
         cubin = old.cubin and assemble(ptx, arch, old.ptxas_options)
         added = tuple(Parameter(f"added{i}", ctype) for i, ctype in enumerate(self.added))
         return dataclasses.replace(old, ptx=ptx, cubin=cubin, signature=old.signature + added)
+
+
+def rewrite(ptx, *args, **kwargs):
+    return to_text(passes.rewrite(parse(ptx), *args, **kwargs))
 
 
 def folded(kernel, batch, scalars=()):

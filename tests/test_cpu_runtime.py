@@ -15,6 +15,7 @@ from support import run_python
 import jaxkern as jk
 from jaxkern import _native
 from jaxkern._ptx.decode import decode
+from jaxkern._ptx.parser import parse
 
 T = np.arange(64)
 CALLEES = """
@@ -178,7 +179,7 @@ def test_an_image_holds_no_paths(tmp_path):
 
 def test_a_damaged_image_is_refused_or_harmless():
     k = kernel("__shared__ int s[64]; y[t] = wait(s, t) + sum(t, x) + neighbour(t);", CALLEES)
-    image, rng = decode(k.ptx, k.symbol), random.Random(0)
+    image, rng = decode(parse(k.ptx), k.symbol), random.Random(0)
     assert _native.refusal(image) == ""
     assert "malformed" in _native.refusal(image[:-1])
     refused = 0

@@ -8,22 +8,26 @@ import struct
 import pytest
 
 import jaxkern as jk
-from jaxkern._ptx import analysis
-from jaxkern._ptx.parser import parse
-from jaxkern._ptx.rewrite import Batch, TracedScalar, rewrite
-from jaxkern._ptx.syntax import (
+from jaxkern._ptx import analysis, verify
+from jaxkern._ptx.ir import (
     Address,
     Element,
     Float,
     Group,
-    Label,
     Location,
+    Modified,
     Name,
     Pair,
     Reference,
+    Register,
     Targets,
     Vector,
 )
+from jaxkern._ptx.parser import parse
+from jaxkern._ptx.passes import rewrite
+from jaxkern._ptx.passes.batch import Batch
+from jaxkern._ptx.passes.scalars import TracedScalar
+from jaxkern._ptx.printer import to_text
 
 HEADER = ".version 8.7\n.target sm_90a, debug\n.address_size 64\n"
 SAMPLE = (
@@ -79,7 +83,7 @@ def test_module_level_declarations_are_read():
     assert (module.version, module.target, module.address_size) == ((8, 7), ("sm_90a", "debug"), 64)
     assert module.files == {1: '/a b/café // "x".cu', 2: "header.h"}
     assert module.aliases == {"other": "half"}
-    assert [name for name, _ in module.sections] == [".debug_str"]
+    assert module.items[-1].name == ".debug_str"
     assert {name: (v.size, v.initializer) for name, v in module.variables.items()} == {
         "table": (24, (1, -2, 0, 16, 8, 3)),
         "pair": (8, (Float(0x3F800000, 32), double(-0.5))),
@@ -87,42 +91,50 @@ def test_module_level_declarations_are_read():
         "packed": (2, (Reference("table", 0, True, 0), 0x12)),
         "dynamic": (0, ()),
     }
-    assert [len(function.instructions) for function in module.functions.values()] == [0, 2, 8]
+    assert [len([*f.instructions]) for f in module.functions.values()] == [0, 2, 8]
 
 
-def test_an_entry_has_its_parameters_directives_and_spans():
+def test_an_entry_has_its_parameters_directives_and_instructions():
     entry = parse(SAMPLE).functions["k"]
     assert [(p.size, p.align, p.pointee_align) for p in entry.parameters] == [
         (8, 8, 32),
         (24, 8, 1),
         (4, 4, 1),
     ]
-    assert {name: d.values for name, d in entry.directives.items()} == {
-        "maxntid": (128, 2),
-        "minnctapersm": (2,),
-    }
-    assert re.fullmatch(r"\.visible \.entry k.*end:\n}", SAMPLE[slice(*entry.span)], re.DOTALL)
-    assert re.fullmatch(r"\(\.param.*\.f32 a\)", SAMPLE[slice(*entry.parameter_span)], re.DOTALL)
-    load = entry.instructions[4]
-    assert SAMPLE[load.start : load.end] == "@!%p1 ld.global.L2::128B .u32 %r1, [%rd1+-4];"
+    assert entry.directives == (
+        ("maxntid", (128, 2)),
+        ("pragma", ("nounroll",)),
+        ("minnctapersm", (2,)),
+    )
+    *_, load, _, _, call = entry.instructions
     assert load[:4] == (
         "ld",
         ("global", "L2::128B", "u32"),
-        (Name("%r1"), Address("%rd1", -4)),
-        Name("%p1", prefix="!"),
+        (Register("%r1", "b32"), Address(Register("%rd1", "b64"), -4)),
+        Modified(Register("%p1", "pred"), "!"),
     )
-    assert load.location == Location(2, 99, 1, Location(1, 20, 5, Location(1, 7, 3)))
-    assert entry.instructions[-1].operands[2] == Group((Name("%f1"),))
+    kernel = Location(1, 20, 5, Location(1, 7, 3), "$L__info_string0")
+    assert load.location == Location(2, 99, 1, kernel, "$L__info_string0+4")
+    assert call.operands[2] == Group((Register("%f1", "f32"),))
 
 
-def test_inner_scopes_hide_outer_names():
-    outer, inner = parse(SAMPLE).functions["k"].scopes
-    assert [scope.find("top")[1] for scope in (outer, inner)] == [Label("top", 4), Label("top", 5)]
-    assert [inner.find(name)[0] for name in ("t", "%r10", "p")] == [inner, outer, outer]
-    assert [inner.find(name) for name in ("%r11", "%r", "table", "%tid")] == [None] * 4
-    assert outer.find("jumps")[1] == Targets("jumps", ("top", "end"))
-    assert outer.find("end")[1].target == 8
-    assert [parameter.size for parameter in outer.find("kind")[1].parameters] == [16]
+def test_labels_and_jumps_divide_blocks_and_inner_names_are_renamed():
+    entry = parse(SAMPLE).functions["k"]
+    assert [len(block.instructions) for block in entry.blocks] == [4, 1, 2, 1, 0]
+    _, outer, inner, _, end = entry.blocks
+    assert (outer.label, end.label) == ("top", "end") and inner.label != "top"
+    shuffle, branch = inner.instructions
+    assert branch.operands == (Name(inner.label),)
+    assert shuffle.operands[0].first.name != "t"
+    assert shuffle.operands[1] == Register("%r10", "b32")
+    jumps, kind = entry.tables
+    assert jumps == Targets("jumps", "branchtargets", ("top", "end"))
+    assert [parameter.size for parameter in kind.parameters] == [16]
+
+
+def test_a_family_declares_only_its_own_members():
+    (add,) = parse(body(".reg .b32 r<11>; add.u32 r10, r11, r;")).functions["k"].instructions
+    assert add.operands == (Register("r10", "b32"), Name("r11"), Name("r"))
 
 
 @pytest.mark.parametrize(
@@ -130,11 +142,11 @@ def test_inner_scopes_hide_outer_names():
     [
         ("%tid .x", Name("%tid.x")),
         ("table + 4 * 2", Name("table", 8)),
-        ("-%r1.b0", Name("%r1.b0", prefix="-")),
-        ("[ a - 16 + 4 ]", Address("a", -12)),
+        ("-%r1.b0", Modified(Name("%r1.b0"), "-")),
+        ("[ a - 16 + 4 ]", Address(Name("a"), -12)),
         ("[240]", Address(None, 240)),
-        ("[map, {x, 0}]", Address("map", 0, (Vector((Name("x"), 0)),))),
-        ("table[i+1]", Element("table", Address("i", 1))),
+        ("[map, {x, 0}]", Address(Name("map"), 0, (Vector((Name("x"), 0)),))),
+        ("table[i+1]", Element(Name("table"), Address(Name("i"), 1))),
         ("{a, _}|p", Pair(Vector((Name("a"), Name("_"))), Name("p"))),
         ("0xFFFFFFFFFFFFFFFFU", 2**64 - 1),
         ("(WARP_SZ - 1) | 1 << 8", 287),
@@ -149,6 +161,8 @@ def test_operands_are_structured(text, expected):
     (instruction,) = parse(body(f"mov.b64 d, {text};")).functions["k"].instructions
     assert instruction.operands[1] == expected
     assert type(instruction.operands[1]) is type(expected)
+    (again,) = parse(to_text(parse(body(f"mov.b64 d, {text};")))).functions["k"].instructions
+    assert again == instruction
 
 
 @pytest.mark.parametrize(
@@ -171,10 +185,8 @@ def test_errors_say_where_and_what(text, message):
         parse(text)
 
 
-def shape(module):
-    """All that does not depend on the layout of the text."""
-    bodies = [[(*i[:4], i.location) for i in f.instructions] for f in module.functions.values()]
-    return module.variables, [f.parameters for f in module.functions.values()], bodies
+def printed(text):
+    return re.sub(r"\s", "", to_text(parse(text)))
 
 
 def test_spacing_and_comments_change_nothing():
@@ -186,10 +198,11 @@ def test_spacing_and_comments_change_nothing():
         def gap(match, rng=rng):
             return rng.choice(gaps) + match[0].strip() + rng.choice(gaps)
 
-        assert shape(parse(re.sub(r"\s+|[,;{}()\[\]|]", gap, bare))) == shape(parse(code))
+        assert printed(re.sub(r"\s+|[,;{}()\[\]|]", gap, bare)) == printed(code)
 
 
-def test_damaged_ptx_gives_a_result_or_one_of_our_errors():
+def test_damaged_ptx_gives_a_result_or_one_of_our_errors(monkeypatch):
+    monkeypatch.setattr(verify, "is_on", False)  # It would blame the passes for the damage.
     tokens = re.findall(r"[.%$]?\w+|\s+|.", SAMPLE)
     noise = [*tokens, *"\0\"'\\#@é٣\ud800", "/*", "1e999", "9" * 5000, "0f", "-1", "0", "<<", ".5"]
     parsed = 0
@@ -200,13 +213,14 @@ def test_damaged_ptx_gives_a_result_or_one_of_our_errors():
             damaged[at : at + rng.choice([0, 1, 1, 5])] = rng.choices(noise, k=rng.randrange(3))
         text = "".join(damaged)
         with contextlib.suppress(jk.Error):
+            verify.faults(parse(text))
             sizes = dict(analysis.entries(text))
             parsed += 1
             analysis.bounds(text, "k")
             if sizes["k"] == (8, 24, 4):
                 analysis.alignments(text, "k", ((0, 0), (1, 8)))
                 scalars = (TracedScalar(2, "int32", "float32"),)
-                rewrite(text, "k", scalars, Batch(1, 2, ((0, 0), (1, 8))), 1024)
+                to_text(rewrite(parse(text), "k", scalars, Batch(1, 2, ((0, 0), (1, 8))), 1024))
     assert 200 < parsed < 2000
 
 

@@ -7,14 +7,16 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from folding import folded
+from folding import folded, rewrite
 from support import gpu_launches, normal
 
 import jaxkern as jk
 from jaxkern._compile import cubin
 from jaxkern._compile.ptxas import assemble
 from jaxkern._ptx import analysis
-from jaxkern._ptx.rewrite import Batch, TracedScalar, Unrewritable, rewrite
+from jaxkern._ptx.passes.batch import Batch
+from jaxkern._ptx.passes.kernel import Unrewritable
+from jaxkern._ptx.passes.scalars import TracedScalar
 
 # Each kernel stores y[i] = a * x[i] for i below 8, and has the parameters (fields, a).
 SOURCE = r"""
@@ -166,7 +168,7 @@ def test_registers_are_capped_so_that_the_block_still_fits(directives, threads, 
     assert least <= cubin.read(assemble(ptx, "sm_100a"), "k").kernels["k"].registers <= most
 
 
-@pytest.mark.parametrize("name", ["add", "u32", "r1", "jk_param_0"])
+@pytest.mark.parametrize("name", ["add", "u32", "r1", "param_jk0"])
 def test_a_kernel_may_share_its_name_with_an_opcode_or_a_register(name):
     ptx = ptx_of("ld.param.u64 d0, [p]; add.u32 r0, r1, 1;").replace(".entry k", f".entry {name}")
     assert analysis.entries(rewrite(ptx, name, batch=Batch(0, 1, ((0, 0),)))) == ((name, (8,) * 3),)
@@ -175,7 +177,7 @@ def test_a_kernel_may_share_its_name_with_an_opcode_or_a_register(name):
 def test_cluster_indices_are_hidden_too():
     body = "mov.u32 r0, %clusterid.z; mov.u32 r1, %nclusterid.b; mov.u32 r2, %cluster_ctaid.z;"
     ptx = rewrite(ptx_of(body, ""), "k", batch=Batch(2, 1, ()))
-    assert "mov.u32 r0, 0; mov.u32 r1, 1; mov.u32 r2, %cluster_ctaid.z;" in ptx
+    assert "mov.u32 r0, 0; mov.u32 r1, 1; mov.u32 r2, %cluster_ctaid.z;" in " ".join(ptx.split())
 
 
 def test_debug_information_still_assembles():

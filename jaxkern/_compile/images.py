@@ -12,7 +12,7 @@ from jaxkern._compile.base import Compiled, capability_of
 from jaxkern._compile.binary import Code, undeclared
 from jaxkern._compile.ptxas import assemble
 from jaxkern._errors import ArgumentError, CompileError, MissingFileError
-from jaxkern._ptx import syntax
+from jaxkern._ptx import ir
 from jaxkern._ptx.parser import parse
 from jaxkern._types import Parameter
 
@@ -165,7 +165,7 @@ def _image(label: str, data: bytes, ptxas_options: tuple[str, ...] = ()) -> Imag
         raise CompileError(f"{label} is truncated or faulty PTX. {error}") from None
 
 
-def _ptx_image(text: str, module: syntax.Module, options: tuple[str, ...]) -> Image:
+def _ptx_image(text: str, module: ir.Module, options: tuple[str, ...]) -> Image:
     targets = [name for name in module.target if re.fullmatch(r"(sm|compute)_\d+[af]?", name)]
     if not targets or module.address_size != 64:
         raise CompileError("It needs a .target such as sm_80, and .address_size 64.")
@@ -176,7 +176,7 @@ def _ptx_image(text: str, module: syntax.Module, options: tuple[str, ...]) -> Im
             [None if p.shape else _PTX_DTYPES.get(p.type) for p in entry.parameters],
         )
         for symbol, entry in module.functions.items()
-        if entry.is_entry and entry.scopes
+        if entry.is_entry and entry.blocks
     }
     variables = {
         symbol: variable.size

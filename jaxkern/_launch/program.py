@@ -15,7 +15,13 @@ from jaxkern._launch.device import Device, device, real_arch
 from jaxkern._launch.geometry import Dim3
 from jaxkern._launch.launch import Launch
 from jaxkern._ptx import analysis
-from jaxkern._ptx.rewrite import Batch, TracedScalar, Unrewritable, rewrite
+from jaxkern._ptx.ir import Module
+from jaxkern._ptx.parser import parse
+from jaxkern._ptx.passes import rewrite
+from jaxkern._ptx.passes.batch import Batch
+from jaxkern._ptx.passes.kernel import Unrewritable
+from jaxkern._ptx.passes.scalars import TracedScalar
+from jaxkern._ptx.printer import to_text
 
 LOOP = -1
 
@@ -150,19 +156,19 @@ def _image(launch: Launch, compiled: Compiled, batch: Batch | None = None) -> by
     assert compiled.ptx is not None
     threads = launch.geometry.threads
     most = threads if threads > limits.ALWAYS_FITS else None
-    ptx = _rewritten(launch, compiled, batch, most) if is_changed else compiled.ptx
+    module = _rewritten(launch, compiled, batch, most) if is_changed else parse(compiled.ptx)
     if compiled.cubin:
         from jaxkern._compile.ptxas import assemble
 
-        return assemble(ptx, compiled.arch, compiled.ptxas_options)
+        return assemble(to_text(module), compiled.arch, compiled.ptxas_options)
     from jaxkern._ptx.decode import decode
 
-    return decode(ptx, compiled.symbol, compiled.sources)
+    return decode(module, compiled.symbol, compiled.sources)
 
 
 def _rewritten(
     launch: Launch, compiled: Compiled, batch: Batch | None = None, max_threads: int | None = None
-) -> str:
+) -> Module:
     assert compiled.ptx is not None
     buffers = [launch.binding.buffers[scalar.buffer] for scalar in launch.binding.scalars]
     scalars = tuple(
@@ -170,7 +176,7 @@ def _rewritten(
         for scalar, buffer in zip(launch.binding.scalars, buffers, strict=True)
     )
     try:
-        return rewrite(compiled.ptx, compiled.symbol, scalars, batch, max_threads)
+        return rewrite(parse(compiled.ptx), compiled.symbol, scalars, batch, max_threads)
     except Unrewritable as reason:
         if batch is not None:
             raise

@@ -1,1 +1,1 @@
-"""PTX: one parser, the analyses and rewrites on it, and decoding for the interpreter."""
+"""PTX as an IR: reading and printing it, facts about it, passes over it, and its decoding."""

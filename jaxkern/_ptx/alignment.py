@@ -1,20 +1,11 @@
 """How each pointer that a kernel is given must be aligned."""
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 
-from jaxkern._ptx.flow import (
-    Flow,
-    Use,
-    access,
-    derives,
-    find_entry,
-    identity,
-    names,
-    reachable,
-    space,
-)
+from jaxkern._ptx.flow import Flow, Key, Use, derives, keys, reachable
+from jaxkern._ptx.ir import Address, Function, Instruction, Variable, Vector, lanes
+from jaxkern._ptx.opcodes import access, space
 from jaxkern._ptx.parser import parse
-from jaxkern._ptx.syntax import Address, Function, Instruction, Name, Variable, Vector
 
 _UNTRACKED = 16  # For a pointer that is masked or escapes.
 _LARGEST = 256  # No allocation promises more.
@@ -29,7 +20,7 @@ def alignments(ptx: str, symbol: str, pointers: tuple[tuple[int, int], ...]) -> 
     A pointer is given as the index of a parameter and a byte offset in it.
     """
     module = parse(ptx)
-    entry = find_entry(module, symbol)
+    entry = module.entry(symbol)
     flow = Flow(entry)
     untracked = max(_UNTRACKED, *map(_widest_access, reachable(module, entry)[0]))
     return tuple(
@@ -40,17 +31,17 @@ def alignments(ptx: str, symbol: str, pointers: tuple[tuple[int, int], ...]) -> 
 
 def _needs(flow: Flow, parameter: Variable, offset: int, untracked: int) -> Iterator[int]:
     yield parameter.pointee_align
-    registers: list[Hashable] = []
+    registers: list[Key] = []
     for use in flow.uses.get(parameter.name, ()):
         instruction, address = use.instruction, use.operand
         if not (instruction.opcode == "ld" and isinstance(address, Address)):
             yield untracked
             continue
         size, result = access(instruction)[0], instruction.operands[0]
-        for lane, item in enumerate(result.items if isinstance(result, Vector) else [result]):
+        for lane, item in enumerate(lanes(result)):
             start = address.offset + lane * size
-            if isinstance(item, Name) and offset - size < start < offset + 8:
-                registers += [identity(instruction.scope, name) for name in names(item)]
+            if offset - size < start < offset + 8:
+                registers += keys(item)
                 yield 1 if (start, size) == (offset, 8) else untracked
     for use in flow.follow(registers, derives):
         instruction = use.instruction
@@ -87,8 +78,8 @@ def _mask_alignment(instruction: Instruction) -> int:
 def _access_alignment(instruction: Instruction) -> int:
     opcode, modifiers = instruction.opcode, instruction.modifiers
     if opcode in _ACCESSES:
-        size, lanes = access(instruction)
-        return size * lanes
+        size, count = access(instruction)
+        return size * count
     if opcode == "cp" and "bulk" not in modifiers:
         sizes = [operand for operand in instruction.operands if isinstance(operand, int)]
         return sizes[0] if sizes else 1

@@ -1,12 +1,13 @@
-"""Reads variables, parameters and initialisers."""
+"""Reads variables, parameters, initialisers and directives."""
 
 import math
 import re
 
+from jaxkern._ptx.ir import TYPE_SIZES, Directive, Value, Variable
 from jaxkern._ptx.operands import read_integer, read_value
-from jaxkern._ptx.syntax import TYPE_SIZES, Value, Variable
 from jaxkern._ptx.tokens import Tokens
 
+LINKAGES = (".extern", ".visible", ".weak", ".common")
 SPACES = frozenset((".reg", ".param", ".local", ".shared", ".global", ".const"))
 _LANES = {".v2": 2, ".v4": 4, ".v8": 8}
 _DECIMAL = re.compile(r"\s*(?:0|[1-9]\d{0,17})\s*", re.ASCII)
@@ -14,10 +15,27 @@ _DIGITS = re.compile(r"\{([\d\s,]*+)\}", re.ASCII)
 _MAX_PADDING = 1024  # Zeros that one short row of a nested initialiser may stand for.
 
 
-def read_variables(tokens: Tokens, linkage: str = "") -> tuple[Variable, ...]:
-    """One statement, which may declare several."""
+def starts_variable(tokens: Tokens) -> bool:
+    return tokens.token in SPACES or tokens.token == ".align"
+
+
+def read_linkage(tokens: Tokens) -> str:
+    return tokens.take()[1:] if tokens.token in LINKAGES else ""
+
+
+def read_variables(tokens: Tokens, linkage: str = "") -> tuple[tuple[Variable, int | None], ...]:
+    """One statement's variables, each with the size of its family: `%r<10>` is %r0 to %r9."""
     kind = _kind(tokens, linkage)
-    variables = tokens.separated(lambda: _declarator(tokens, kind))
+
+    def declarator() -> tuple[Variable, int | None]:
+        variable = _declarator(tokens, kind)
+        if not tokens.accept("<"):
+            return variable, None
+        family = tokens.integer()
+        tokens.expect(">")
+        return variable, family
+
+    variables = tokens.separated(declarator)
     tokens.expect(";")
     return variables
 
@@ -29,10 +47,11 @@ def read_parameters(tokens: Tokens) -> tuple[Variable, ...]:
     return tokens.enclosed("(", lambda: _declarator(tokens, _kind(tokens, "")), ")")
 
 
-def skip_attribute(tokens: Tokens) -> bool:
-    """Skips `.attribute(.managed)` or `.attribute(.unified(1, 2))`."""
+def read_attribute(tokens: Tokens) -> str:
+    """`.attribute(.managed)` or `.attribute(.unified(1, 2))`, if there is one."""
+    start = tokens.start
     if not tokens.accept(".attribute"):
-        return False
+        return ""
 
     def attribute() -> None:
         tokens.take()
@@ -40,46 +59,77 @@ def skip_attribute(tokens: Tokens) -> bool:
             tokens.enclosed("(", tokens.integer, ")")
 
     tokens.enclosed("(", attribute, ")")
-    return True
+    return tokens.since(start)
+
+
+def read_pragma(tokens: Tokens) -> tuple[str, ...]:
+    """The strings of a pragma, if there is one."""
+    if not tokens.accept(".pragma"):
+        return ()
+    strings = tokens.separated(tokens.string)
+    tokens.expect(";")
+    return strings
+
+
+def read_directives(tokens: Tokens) -> tuple[Directive, ...]:
+    """Those that follow a function's parameters."""
+    directives = []
+    while tokens.token.startswith(".") and tokens.token not in (*LINKAGES, ".entry", ".func"):
+        if strings := read_pragma(tokens):
+            directives.append(Directive("pragma", strings))
+            continue
+        name = tokens.take()[1:]
+        has_values = tokens.token[:1].isdigit() or tokens.token.startswith('"')
+        values = tokens.separated(lambda: _number_or_string(tokens)) if has_values else ()
+        directives.append(Directive(name, values))
+    return tuple(directives)
+
+
+def _number_or_string(tokens: Tokens) -> int | str:
+    return tokens.string() if tokens.token.startswith('"') else tokens.integer()
 
 
 def _kind(tokens: Tokens, linkage: str) -> Variable:
     """All that comes before the name."""
-    space = type_name = ""
-    lanes, is_pointer = 1, False
-    aligns = [0, 1]  # Of the variable and, after `.ptr`, of what it points to.
+    kind = Variable("", "", "", align=0, linkage=linkage)
     while tokens.token.startswith("."):
         word = tokens.token.partition("::")[0]
-        if skip_attribute(tokens):
-            continue
-        if tokens.accept(".align"):
-            aligns[is_pointer] = tokens.integer()
-            if aligns[is_pointer].bit_count() != 1:
-                tokens.fail("an alignment must be a power of two")
-            continue
-        if word in SPACES:
-            space = space or word[1:]
-        elif word in _LANES:
-            lanes = _LANES[word]
-        elif word[1:] in TYPE_SIZES:
-            type_name = word[1:]
+        if word == ".attribute":
+            kind = kind._replace(attribute=read_attribute(tokens))
         elif word == ".ptr":
-            is_pointer = True
+            start = tokens.start
+            tokens.take()
+            if tokens.token in SPACES:
+                tokens.take()
+            align = _alignment(tokens) if tokens.token == ".align" else 1
+            kind = kind._replace(pointee_align=align, pointer=tokens.since(start))
+        elif word == ".align":
+            kind = kind._replace(align=_alignment(tokens))
+        elif word in SPACES:
+            tokens.take()
+            kind = kind._replace(space=word[1:])
+        elif word in _LANES:
+            kind = kind._replace(lanes=_LANES[tokens.take()[:3]])
+        elif word[1:] in TYPE_SIZES:
+            tokens.take()
+            kind = kind._replace(type=word[1:])
         else:
             tokens.expected("a type")
-        tokens.take()
-    if not (space and type_name):
-        tokens.expected("a type" if space else "a state space such as `.param`")
-    align = aligns[0] or TYPE_SIZES[type_name] * lanes
-    return Variable("", space, type_name, lanes, (), align, None, linkage, (), aligns[1])
+    if not (kind.space and kind.type):
+        tokens.expected("a type" if kind.space else "a state space such as `.param`")
+    return kind._replace(align=kind.align or TYPE_SIZES[kind.type] * kind.lanes)
+
+
+def _alignment(tokens: Tokens) -> int:
+    tokens.expect(".align")
+    align = tokens.integer()
+    if align.bit_count() != 1:
+        tokens.fail("an alignment must be a power of two")
+    return align
 
 
 def _declarator(tokens: Tokens, kind: Variable) -> Variable:
     name = tokens.identifier()
-    if tokens.accept("<"):
-        family = tokens.integer()
-        tokens.expect(">")
-        return kind._replace(name=name, family=family)
     shape: list[int] = []
     while tokens.accept("["):
         shape.append(0 if tokens.token == "]" else read_integer(tokens))
@@ -90,7 +140,9 @@ def _declarator(tokens: Tokens, kind: Variable) -> Variable:
     values: list[Value] = []
     if tokens.accept("="):
         if kind.type.endswith("ref"):
+            start = tokens.start
             tokens.skip_past("}")
+            kind = kind._replace(sampler=tokens.since(start))
         else:
             values = _initializer(tokens, shape + [kind.lanes] * (kind.lanes > 1))
         if shape[:1] == [0]:

@@ -1,4 +1,4 @@
-"""Decodes PTX into the image that the interpreter runs.
+"""Decodes the IR into the image that the interpreter runs.
 
 An image holds what one kernel can reach, with every name resolved. Exports store it, so later
 releases must go on reading each version. Version 1 is a record (see `_record.py`) of:
@@ -30,9 +30,8 @@ from collections.abc import Iterable
 
 from jaxkern import _native  # type: ignore[attr-defined]
 from jaxkern._errors import CompileError
-from jaxkern._ptx import syntax
+from jaxkern._ptx import ir
 from jaxkern._ptx.initializers import initial_bytes, readable_name
-from jaxkern._ptx.parser import parse
 from jaxkern._record import record
 
 _VERSION = 1
@@ -40,19 +39,15 @@ _MASK = 2**64 - 1
 _QUOTED = 160  # characters of a line
 _OPAQUE = ("texref", "samplerref", "surfref")
 # Cooperative groups of several warps keep their state in shared memory that the driver zeroes.
-_RESERVED = syntax.Variable(
+_RESERVED = ir.Variable(
     "%reserved_smem_offset_1", "shared", "b64", shape=(64,), align=8, initializer=(0,) * 64
 )
 
 
-@functools.lru_cache(maxsize=16)
-def decode(ptx: str, symbol: str, sources: tuple[tuple[str, str], ...] = ()) -> bytes:
+@functools.lru_cache(maxsize=4)
+def decode(module: ir.Module, symbol: str, sources: tuple[tuple[str, str], ...] = ()) -> bytes:
     """The image of the kernel `symbol`. `sources` are the user's files, by their PTX names."""
-    module = parse(ptx)
-    kernel = module.functions.get(symbol)
-    if kernel is None or not (kernel.is_entry and kernel.scopes):
-        raise CompileError(f"The PTX defines no kernel `{symbol}`.")
-    image = _Linker(module, kernel, dict(sources)).image()
+    image = _Linker(module, module.entry(symbol), dict(sources)).image()
     problem = "It has 32-bit addresses." if module.address_size != 64 else _native.refusal(image)
     if problem:
         raise CompileError(
@@ -66,9 +61,7 @@ def decode(ptx: str, symbol: str, sources: tuple[tuple[str, str], ...] = ()) -> 
 class _Linker:
     """Numbers the places, variables and functions as the kernel comes to use them."""
 
-    def __init__(
-        self, module: syntax.Module, kernel: syntax.Function, sources: dict[str, str]
-    ) -> None:
+    def __init__(self, module: ir.Module, kernel: ir.Function, sources: dict[str, str]) -> None:
         self.module = module
         self.sources = {name: text.split("\n") for name, text in sources.items()}
         self.places: dict[tuple[str, int, str], int] = {("", 0, ""): 0}
@@ -86,7 +79,7 @@ class _Linker:
         counts = len(variables), len(functions)
         return record(_VERSION, list(self.places), counts, *variables, *functions)
 
-    def place(self, location: syntax.Location | None) -> int:
+    def place(self, location: ir.Location | None) -> int:
         """The innermost line in the user's files, or without those the outermost of any."""
         while location is not None:
             file = self.module.files.get(location.file, "")
@@ -112,7 +105,7 @@ class _Linker:
             return "i20"
         return name if name == "_" or name.startswith("%") else f"?{name}"
 
-    def variable(self, variable: syntax.Variable) -> str:
+    def variable(self, variable: ir.Variable) -> str:
         dynamic = variable.space == "shared" and variable.size == 0
         if variable.type in _OPAQUE or (variable.linkage == "extern" and not dynamic):
             return f"?{variable.name}"
@@ -126,7 +119,7 @@ class _Linker:
             items.append(item)
         return self.numbers[key]
 
-    def _encode(self, variable: syntax.Variable) -> tuple[object, ...]:
+    def _encode(self, variable: ir.Variable) -> tuple[object, ...]:
         data, references = initial_bytes(variable)
         relocations = []
         for offset, size, to in references:
@@ -135,35 +128,41 @@ class _Linker:
                 raise CompileError(f"`{variable.name}` points to `{to.name}`, which needs a GPU.")
             target += f"+{to.offset & _MASK:x}"
             relocations.append((offset, to.byte or 0, size, to.generic, target))
-        label = readable_name(variable.name)
+        name = ir.stem(variable.name)
+        label = readable_name(name)
         if variable.space == "param":
             label = f"parameter {self.numbers[id(variable)] + 1}"
         alignment = max(1, min(variable.align, 64))
-        return variable.name, label, variable.space, variable.size, alignment, data, relocations
+        return name, label, variable.space, variable.size, alignment, data, relocations
 
 
 class _Body:
     """Numbers the registers and the local variables of one function."""
 
-    def __init__(self, linker: _Linker, function: syntax.Function) -> None:
+    def __init__(self, linker: _Linker, function: ir.Function) -> None:
         self.linker = linker
         self.function = function
         self.registers = bytearray()
         self.locals: list[int] = []
-        self.declared: dict[tuple[syntax.Scope, str], str] = {}
-        self.seen: dict[tuple[syntax.Scope, str], str] = {}
+        own = (*function.results, *function.parameters, *function.variables, *function.tables)
+        self.declared = {each.name: each for each in own}
+        self.texts: dict[ir.Register | str, str] = {}
+        start = 0
+        for block in function.blocks:
+            self.texts[block.label] = f"L{start:x}"
+            start += len(block.instructions)
 
     def encode(self) -> tuple[object, ...]:
         function = self.function
         results = parameters = ""
-        if function.scopes and not function.is_entry:
+        if function.blocks and not function.is_entry:
             results, parameters = (
-                " ".join(self._name(variable.name, function.scopes[0]) for variable in variables)
+                " ".join(self._operand(variable.operand) for variable in variables)
                 for variables in (function.results, function.parameters)
             )
         code = "".join(self._lines())
-        defined = bool(function.scopes)
-        return function.name, defined, bytes(self.registers), self.locals, results, parameters, code
+        name, defined = ir.stem(function.name), bool(function.blocks)
+        return name, defined, bytes(self.registers), self.locals, results, parameters, code
 
     def _lines(self) -> Iterable[str]:
         location, place = None, 0
@@ -171,81 +170,71 @@ class _Body:
             if instruction.location is not location:
                 location = instruction.location
                 place = self.linker.place(location) or place
-            scope = instruction.scope
-            guard = self._operand(instruction.guard, scope) if instruction.guard else "_"
-            opcode = ".".join((instruction.opcode, *instruction.modifiers))
-            operands = "".join([" " + self._operand(x, scope) for x in instruction.operands])
-            yield f"{place:x} {guard} {opcode}{operands}\n"
+            guard = self._operand(instruction.guard) if instruction.guard else "_"
+            operands = "".join([" " + self._operand(x) for x in instruction.operands])
+            yield f"{place:x} {guard} {instruction.spelling}{operands}\n"
 
-    def _operand(self, operand: syntax.Operand, scope: syntax.Scope) -> str:
+    def _operand(self, operand: ir.Operand) -> str:
         match operand:
-            case syntax.Name(name, offset, prefix):
-                text = self._name(name, scope)
-                if prefix:
-                    return (
-                        f"n{text[1:]}" if prefix == "!" and text[0] == "r" else f"?{prefix}{name}"
-                    )
-                return f"{text}+{offset & _MASK:x}" if offset else text
+            case ir.Register():
+                return self.texts.get(operand) or self._register(operand)
             case int():
                 return f"i{operand & _MASK:x}"
-            case syntax.Float(bits, width):
+            case ir.Float(bits, width):
                 return f"{'f' if width == 32 else 'd'}{bits:x}"
-            case syntax.Address(base, offset, rest):
-                return self._group(
-                    "[", (syntax.Name(base, offset) if base else offset, *rest), scope
-                )
-            case syntax.Vector(items):
-                return self._group("{", items, scope)
-            case syntax.Group(items):
-                return self._group("(", items, scope)
-            case syntax.Pair():
-                return self._group("<", operand, scope)
-        return f"?{operand.array}[...]"
+            case ir.Name(name, offset):
+                if name not in self.texts:
+                    self.texts[name] = self._name(name)
+                return _offset(self.texts[name], offset)
+            case ir.Modified():
+                return self._modified(operand)
+            case ir.Address(base, offset, rest):
+                start = _offset(self._operand(base), offset) if base else self._operand(offset)
+                return " ".join(["[", start, *map(self._operand, rest), ";"])
+            case ir.Vector(items):
+                return self._group("{", items)
+            case ir.Group(items):
+                return self._group("(", items)
+            case ir.Pair():
+                return self._group("<", operand)
+        return f"?{operand.array.name}[...]"
 
-    def _group(self, bracket: str, items: Iterable[syntax.Operand], scope: syntax.Scope) -> str:
-        return " ".join([bracket, *(self._operand(item, scope) for item in items), ";"])
+    def _group(self, bracket: str, items: Iterable[ir.Operand]) -> str:
+        return " ".join([bracket, *map(self._operand, items), ";"])
 
-    def _name(self, name: str, scope: syntax.Scope) -> str:
-        text = self.seen.get((scope, name))
-        if text is None:
-            text = self.seen[scope, name] = self._resolve(name, scope)
-        return text
+    def _modified(self, operand: ir.Modified) -> str:
+        base, prefix, selector, offset = operand
+        text, unknown = self._operand(base), f"?{prefix}{ir.stem(base.name)}{selector}"
+        if selector:
+            elements = text.split()[1:-1]  # of a vector register
+            position = max("xyzw".find(selector[1:]), "rgba".find(selector[1:]))
+            text = elements[position] if 0 <= position < len(elements) else unknown
+        if prefix:
+            return f"n{text[1:]}" if prefix == "!" and text[0] == "r" else unknown
+        return _offset(text, offset)
 
-    def _resolve(self, name: str, scope: syntax.Scope) -> str:
-        base, _, selector = name.partition(".")
-        found = scope.find(base)
-        if found is None:
-            return self.linker.symbol(name)
-        owner, declaration = found
-        if (owner, base) not in self.declared:
-            self.declared[owner, base] = self._declare(declaration, owner)
-        text = self.declared[owner, base]
-        if not selector:
-            return text
-        elements = text.split()[1:-1]  # of a vector register
-        position = max("xyzw".find(selector), "rgba".find(selector))
-        return elements[position] if 0 <= position < len(elements) else f"?{name}"
+    def _register(self, register: ir.Register) -> str:
+        bits, count = register.bits, int(register.type[1]) if "." in register.type else 1
+        if bits == 128:
+            bits, count = 64, 2 * count
+        names = [f"r{len(self.registers) + lane:x}" for lane in range(count)]
+        self.registers += bytes([bits] * count)
+        self.texts[register] = names[0] if count == 1 else " ".join(["{", *names, ";"])
+        return self.texts[register]
 
-    def _declare(self, declaration: syntax.Declaration, scope: syntax.Scope) -> str:
-        match declaration:
-            case syntax.Label(_, target):
-                return f"L{target:x}"
-            case syntax.Targets(_, names):
-                return self._group(
-                    "(", (syntax.Name(n) for n in names if n != declaration.name), scope
-                )
-            case syntax.Prototype():
+    def _name(self, name: str) -> str:
+        match self.declared.get(name):
+            case ir.Targets(names=names):
+                return self._group("(", (ir.Name(each) for each in names if each != name))
+            case ir.Prototype():
                 return "_"
-            case syntax.Variable(space="reg", type=kind, lanes=lanes):
-                if kind == "b128":
-                    kind, lanes = "b64", 2 * lanes
-                first = len(self.registers)
-                self.registers += bytes(
-                    [1 if kind == "pred" else 8 * syntax.TYPE_SIZES[kind]] * lanes
-                )
-                names = tuple(f"r{first + lane:x}" for lane in range(lanes))
-                return names[0] if lanes == 1 else " ".join(["{", *names, ";"])
-        if declaration.space not in ("local", "param") or id(declaration) in self.linker.numbers:
-            return self.linker.variable(declaration)
-        self.locals.append(declaration.size)
-        return f"l{len(self.locals) - 1:x}"
+            case ir.Variable() as variable:
+                if variable.space not in ("local", "param") or id(variable) in self.linker.numbers:
+                    return self.linker.variable(variable)
+                self.locals.append(variable.size)
+                return f"l{len(self.locals) - 1:x}"
+        return self.linker.symbol(name)
+
+
+def _offset(text: str, offset: int) -> str:
+    return f"{text}+{offset & _MASK:x}" if offset else text

@@ -5,28 +5,28 @@ from __future__ import annotations
 import re
 import struct
 
-from jaxkern._ptx import syntax
+from jaxkern._ptx import ir
 
 _FLOATS = {"f32": "<f", "f64": "<d", "f16": "<e"}
 
 
 def initial_bytes(
-    variable: syntax.Variable,
-) -> tuple[bytes, list[tuple[int, int, syntax.Reference]]]:
+    variable: ir.Variable,
+) -> tuple[bytes, list[tuple[int, int, ir.Reference]]]:
     """The bytes, and the offset and size of each address that belongs in them."""
-    size = syntax.TYPE_SIZES[variable.type]
+    size = ir.TYPE_SIZES[variable.type]
     data = bytearray()
     references = []
     for value in variable.initializer[: variable.size // size]:
-        if isinstance(value, syntax.Reference):
+        if isinstance(value, ir.Reference):
             references.append((len(data), min(size, 8) if value.byte is None else 1, value))
             value = 0
         data += _scalar(value, variable.type, size)
     return bytes(data), references
 
 
-def _scalar(value: int | syntax.Float, kind: str, size: int) -> bytes:
-    if isinstance(value, syntax.Float):
+def _scalar(value: int | ir.Float, kind: str, size: int) -> bytes:
+    if isinstance(value, ir.Float):
         bits = value.bits.to_bytes(value.width // 8, "little")
         if kind not in _FLOATS or len(bits) == size:
             return bits[:size].ljust(size, b"\0")

@@ -6,15 +6,17 @@ import struct
 from collections.abc import Callable
 from typing import Any
 
-from jaxkern._ptx.syntax import (
+from jaxkern._ptx.ir import (
     Address,
     Element,
     Float,
     Group,
+    Modified,
     Name,
     Operand,
     Pair,
     Reference,
+    Register,
     Value,
     Vector,
 )
@@ -54,11 +56,16 @@ _UNARY: dict[str, Callable[[Any], Any]] = {
 }
 
 
-def read_operand(tokens: Tokens, in_call: bool = False, depth: int = 0) -> Operand:
+Resolver = Callable[[str], Register | Name]  # What a name means where it stands.
+
+
+def read_operand(
+    tokens: Tokens, resolve: Resolver, in_call: bool = False, depth: int = 0
+) -> Operand:
     tokens.check_depth(depth)
 
     def item() -> Operand:
-        return read_operand(tokens, depth=depth + 1)
+        return read_operand(tokens, resolve, depth=depth + 1)
 
     if tokens.token == "[":
         return _address(tokens, item)
@@ -67,11 +74,22 @@ def read_operand(tokens: Tokens, in_call: bool = False, depth: int = 0) -> Opera
     first: Operand
     if tokens.token == "{":
         first = Vector(tokens.enclosed("{", item, "}"))
-    elif name := _name(tokens):
-        first = Element(name.name, _address(tokens, item)) if tokens.token == "[" else name
-    else:
+    elif (name := _name(tokens, resolve)) is None:
         return _constant(tokens)
+    elif isinstance(name, Name) and tokens.token == "[":
+        first = Element(name, _address(tokens, item))
+    else:
+        first = name
     return Pair(first, item()) if tokens.accept("|") else first
+
+
+def named(
+    base: Register | Name, prefix: str = "", selector: str = "", offset: int = 0
+) -> Register | Name | Modified:
+    """The operand for a name with what was written around it."""
+    if isinstance(base, Name):
+        base, selector, offset = Name(base.name + selector, offset), "", 0
+    return Modified(base, prefix, selector, offset) if prefix or selector or offset else base
 
 
 def read_value(tokens: Tokens, masked: bool = False) -> Value:
@@ -105,16 +123,16 @@ def _is_name(token: str) -> bool:
     return token != "WARP_SZ" and is_identifier(token) is not None
 
 
-def _name(tokens: Tokens) -> Name | None:
+def _name(tokens: Tokens, resolve: Resolver) -> Register | Name | Modified | None:
     start = tokens.start
     prefix = tokens.take() if tokens.token in ("!", "-") else ""
     if not _is_name(tokens.token):
         tokens.seek(start)
         return None
-    parts = [tokens.take()]
+    base, selectors = resolve(tokens.take()), []
     while tokens.token.startswith("."):
-        parts.append(tokens.take())
-    return Name("".join(parts), _offset(tokens), prefix)
+        selectors.append(tokens.take())
+    return named(base, prefix, "".join(selectors), _offset(tokens))
 
 
 def _offset(tokens: Tokens) -> int:
@@ -123,11 +141,16 @@ def _offset(tokens: Tokens) -> int:
 
 def _address(tokens: Tokens, item: Callable[[], Operand]) -> Address:
     items = tokens.enclosed("[", item, "]")
-    tokens.accept(".unified")
-    if items and isinstance(items[0], Name):
-        return Address(items[0].name, items[0].offset, items[1:])
-    if items and isinstance(items[0], int):
-        return Address(None, items[0], items[1:])
+    rest = items[1:], tokens.accept(".unified")
+    match items[:1]:
+        case (Register() as base,):
+            return Address(base, 0, *rest)
+        case (Name(name, offset),):
+            return Address(Name(name), offset, *rest)
+        case (Modified(base, "", selector, offset),):
+            return Address(named(base, "", selector), offset, *rest)
+        case (int(offset),):
+            return Address(None, offset, *rest)
     tokens.fail("an address must start with a name or an integer")
 
 

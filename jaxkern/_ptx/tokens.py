@@ -110,6 +110,10 @@ class Tokens:
             self.fail(f"no `{character}` follows")
         self.seek(found + 1)
 
+    def since(self, start: int) -> str:
+        """The text from `start` to the end of the last token taken."""
+        return self.text[start : self.consumed]
+
     def check_depth(self, depth: int) -> None:
         if depth > MAX_DEPTH:
             self.fail(f"it is nested more than {MAX_DEPTH} deep")

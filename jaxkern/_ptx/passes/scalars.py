@@ -1,9 +1,20 @@
-"""Loads a scalar from device memory and converts it as C++ would, on every architecture."""
+"""Makes a kernel read scalar parameters from device memory, converting them as C++ would.
 
-import struct
+    .entry k(.param .f32 a)             .entry k(.param .f32 a, .param .u64 p)
+                                          ld.param.u64 %p, [p];
+                                          ld.global.nc.s32 %n, [%p];
+      ld.param.f32 %f, [a];               cvt.rn.f32.s32 %f, %n;
+
+The conversions assemble for every architecture, so narrow floats are rounded with integers.
+"""
+
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxkern._ptx.code import Code, Unrewritable
+from jaxkern._ptx.builder import Builder, literal
+from jaxkern._ptx.ir import Address, Module, Register
+from jaxkern._ptx.passes.kernel import Unrewritable, with_parameters
+from jaxkern._ptx.passes.parameters import Patch, patched, read_parameter
 
 _INTEGERS = {
     "bool": "u8",
@@ -27,7 +38,7 @@ _FP8 = {"float8_e4m3fn": _Fp8(3, 7, 448.0), "float8_e5m2": _Fp8(2, 15, 57344.0)}
 class _Number(NamedTuple):
     """An exact value, in the narrowest of six types that holds it."""
 
-    register: str
+    register: Register
     type: str  # s32, u32, f32, s64, u64 or f64
 
     @property
@@ -35,14 +46,41 @@ class _Number(NamedTuple):
         return int(self.type[1:])
 
 
-def load_converted(code: Code, address: str, source: str, target: str) -> list[tuple[int, str]]:
+class TracedScalar(NamedTuple):
+    """A parameter whose value is loaded from device memory. The types are names of dtypes."""
+
+    parameter: int
+    source: str
+    target: str
+
+
+def load_scalars(module: Module, symbol: str, scalars: Sequence[TracedScalar]) -> Module:
+    """The kernel with one more parameter for each scalar: a pointer to its value."""
+    entry, pointers = with_parameters(module, module.entry(symbol), len(scalars))
+    code, patches = Builder(), []
+    for scalar, pointer in zip(scalars, pointers, strict=True):
+        parameter = entry.parameters[scalar.parameter]
+        address = code.value(64, "cvta.to.global.u64", read_parameter(code, pointer, 0, 8))
+        parts = _load_converted(code, Address(address), scalar.source, scalar.target)
+        if sum(size for size, _ in parts) != parameter.size:
+            raise Unrewritable(
+                f"`{parameter.name}` has {parameter.size} bytes, unlike {scalar.target}"
+            )
+        patches += [Patch(parameter, i * size, size, part) for i, (size, part) in enumerate(parts)]
+    return module.with_functions(patched(module, entry, code, patches))
+
+
+def _load_converted(
+    code: Builder, address: Address, source: str, target: str
+) -> list[tuple[int, Register]]:
     """The bytes and the 64-bit register of each part of the result: two if it is complex."""
     if source in _COMPLEX and target not in _COMPLEX:
         raise Unrewritable(f"C++ does not convert {source} to {target}")
     source_part, target_part = _COMPLEX.get(source, source), _COMPLEX.get(target, target)
     parts = [_load_part(code, address, source_part, target_part)]
     if source in _COMPLEX:
-        parts.append(_load_part(code, f"{address}+{_size(source_part)}", source_part, target_part))
+        imaginary = address._replace(offset=_size(source_part))
+        parts.append(_load_part(code, imaginary, source_part, target_part))
     elif target in _COMPLEX:
         parts.append(code.value(64, "mov.b64", 0))
     return [(_size(target_part), part) for part in parts]
@@ -56,12 +94,12 @@ def _size(dtype: str) -> int:
     return _FLOATS.get(dtype, 1)
 
 
-def _load_part(code: Code, address: str, source: str, target: str) -> str:
+def _load_part(code: Builder, address: Address, source: str, target: str) -> Register:
     kind = _INTEGERS.get(source, f"u{8 * _size(source)}")
     if source == target or (source in _INTEGERS and target in _INTEGERS and target != "bool"):
-        return code.value(64, f"ld.global.nc.{kind}", f"[{address}]")
+        return code.value(64, f"ld.global.nc.{kind}", address)
     bits = max(32, 8 * _size(source))
-    raw = code.value(bits, f"ld.global.nc.{kind}", f"[{address}]")
+    raw = code.value(bits, f"ld.global.nc.{kind}", address)
     if source in _INTEGERS:
         number = _Number(raw, f"{kind[0]}{bits}")
     else:
@@ -71,7 +109,7 @@ def _load_part(code: Code, address: str, source: str, target: str) -> str:
     return code.value(64, "cvt.u64.u32", _narrow(code, number, source, target))
 
 
-def _widen(code: Code, raw: str, source: str) -> str:
+def _widen(code: Builder, raw: Register, source: str) -> Register:
     """A float of any format as one of at least 32 bits."""
     if source in ("float32", "float64"):
         return raw
@@ -87,15 +125,15 @@ def _widen(code: Code, raw: str, source: str) -> str:
     magnitude = code.value(32, "and.b32", raw, 0x7F)
     sign = code.value(32, "shl.b32", code.value(32, "and.b32", raw, 0x80), 8)
     half = _widen(code, code.value(32, "mad.lo.u32", magnitude, 128, sign), "float16")
-    value = code.value(32, "mul.rn.f32", half, _literal(256.0))
+    value = code.value(32, "mul.rn.f32", half, literal(256.0))
     is_nan = code.value(1, "setp.eq.u32", magnitude, 0x7F)
     return code.value(32, "selp.b32", 0x7FFFFFFF, value, is_nan)
 
 
-def _narrow(code: Code, number: _Number, source: str, target: str) -> str:
+def _narrow(code: Builder, number: _Number, source: str, target: str) -> Register:
     """The bits of the number as a `target`, in 32."""
     if target == "bool":
-        test, zero = ("neu", "0.0") if number.type[0] == "f" else ("ne", "0")
+        test, zero = ("neu", literal(0, number.bits)) if number.type[0] == "f" else ("ne", 0)
         is_true = code.value(1, f"setp.{test}.{number.type}", number.register, zero)
         return code.value(32, "selp.b32", 1, 0, is_true)
     if target == "float32":
@@ -112,14 +150,14 @@ def _narrow(code: Code, number: _Number, source: str, target: str) -> str:
     return code.value(32, "selp.b32", nan, result, code.value(1, "setp.nan.f32", single, single))
 
 
-def _rounded(code: Code, number: _Number, kind: str, mode: str = "rn") -> str:
+def _rounded(code: Builder, number: _Number, kind: str, mode: str = "rn") -> Register:
     if number.type == kind:
         return number.register
     rounding = "" if (number.type, kind) == ("f32", "f64") else f".{mode}"
     return code.value(int(kind[1:]), f"cvt{rounding}.{kind}.{number.type}", number.register)
 
 
-def _rounded_to_odd(code: Code, number: _Number) -> str:
+def _rounded_to_odd(code: Builder, number: _Number) -> Register:
     """A float32 that rounds to a narrower format as the number itself does."""
     if number.type == "f32":
         return number.register
@@ -128,7 +166,7 @@ def _rounded_to_odd(code: Code, number: _Number) -> str:
     return code.value(32, "selp.b32", down, up, is_odd)
 
 
-def _shift_to_even(code: Code, bits: str, shift: int) -> str:
+def _shift_to_even(code: Builder, bits: Register, shift: int) -> Register:
     """`bits >> shift`, rounded to nearest with ties to even."""
     bias = code.value(
         32, "add.u32", code.value(32, "bfe.u32", bits, shift, 1), 2 ** (shift - 1) - 1
@@ -136,17 +174,13 @@ def _shift_to_even(code: Code, bits: str, shift: int) -> str:
     return code.value(32, "shr.u32", code.value(32, "add.u32", bits, bias), shift)
 
 
-def _to_fp8(code: Code, single: str, fp8: _Fp8) -> str:
+def _to_fp8(code: Builder, single: Register, fp8: _Fp8) -> Register:
     """Saturates, as the constructors of CUDA's fp8 types do."""
     magnitude = code.value(32, "and.b32", single, _SIGN - 1)
-    magnitude = code.value(32, "min.f32", magnitude, _literal(fp8.largest))
+    magnitude = code.value(32, "min.f32", magnitude, literal(fp8.largest))
     normal = _shift_to_even(code, magnitude, 23 - fp8.mantissa)
     normal = code.value(32, "sub.u32", normal, 127 - fp8.bias << fp8.mantissa)
-    steps = code.value(32, "mul.rn.f32", magnitude, _literal(2.0 ** (fp8.bias - 1 + fp8.mantissa)))
-    is_tiny = code.value(1, "setp.lt.f32", magnitude, _literal(2.0 ** (1 - fp8.bias)))
+    steps = code.value(32, "mul.rn.f32", magnitude, literal(2.0 ** (fp8.bias - 1 + fp8.mantissa)))
+    is_tiny = code.value(1, "setp.lt.f32", magnitude, literal(2.0 ** (1 - fp8.bias)))
     result = code.value(32, "selp.b32", code.value(32, "cvt.rni.u32.f32", steps), normal, is_tiny)
     return code.value(32, "mad.lo.u32", code.value(32, "shr.u32", single, 31), 0x80, result)
-
-
-def _literal(value: float) -> str:
-    return f"0f{struct.pack('>f', value).hex().upper()}"

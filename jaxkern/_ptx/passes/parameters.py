@@ -1,23 +1,32 @@
-"""Makes a kernel see new values in some bytes of its parameters, however it reads them."""
+"""Makes a kernel see new values in some bytes of its parameters, however it reads them.
+
+ld.param.v2.u64 {%a, %b}, [s];      mov.b64 %a, %new;           // bytes 0 to 7 are patched
+                                    ld.param.u64 %b, [s+8];
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jaxkern._ptx.code import Code, Unrewritable
-from jaxkern._ptx.flow import Flow, Use, access, reachable, space
-from jaxkern._ptx.syntax import (
-    TYPE_SIZES,
+from jaxkern._ptx.builder import Builder, rebuilt
+from jaxkern._ptx.flow import Flow, Use, reachable
+from jaxkern._ptx.ir import (
+    SINK,
     Address,
     Function,
     Instruction,
+    Modified,
     Module,
     Name,
-    Span,
+    Operand,
+    Register,
     Variable,
     Vector,
+    fresh,
+    lanes,
+    leaves,
 )
-
-Edit = tuple[Span, str]
+from jaxkern._ptx.opcodes import access, space
+from jaxkern._ptx.passes.kernel import Unrewritable
 
 _OFFSETS = frozenset(("mov", "add", "sub", "mad", "or", "selp"))
 # A parameter with a generic address is copied to each thread's local memory. Past this size the
@@ -31,47 +40,49 @@ class Patch(NamedTuple):
     parameter: Variable
     offset: int
     size: int
-    register: str
+    register: Register
 
     def overlaps(self, offset: int, size: int) -> bool:
         return offset < self.offset + self.size and self.offset < offset + size
 
 
-def read_parameter(code: Code, parameter: Variable, offset: int, size: int) -> str:
+def read_parameter(code: Builder, parameter: Variable, offset: int, size: int) -> Register:
     """Up to 8 bytes of a parameter as it was passed, at any alignment."""
     if parameter.align % size == 0 and offset % size == 0:
-        return code.value(64, f"ld.param.u{8 * size}", f"[{parameter.name}+{offset}]")
+        return code.value(64, f"ld.param.u{8 * size}", Address(Name(parameter.name), offset))
     low, high = (read_parameter(code, parameter, offset + at, size // 2) for at in (0, size // 2))
     return code.value(64, "bfi.b64", high, low, 4 * size, 4 * size)
 
 
-def apply_patches(
-    code: Code, module: Module, entry: Function, patches: list[Patch]
-) -> tuple[str, list[Edit]]:
-    """Ends the prologue that `code` holds. Gives it, and the edits to the entry's instructions."""
+def patched(module: Module, entry: Function, prologue: Builder, patches: list[Patch]) -> Function:
+    """The entry after the `prologue` that computes the patches' registers."""
     flow = Flow(entry)
-    readers: dict[int, tuple[Instruction, list[Patch]]] = {}
-    copies: dict[str, str] = {}
+    readers: dict[int, list[Patch]] = {}  # By identity, since two instructions may be equal.
+    copies: dict[str, Variable] = {}
     for parameter in entry.parameters:
         own = [patch for patch in patches if patch.parameter is parameter]
         for instruction in _readers(flow, parameter) if own else ():
-            readers.setdefault(instruction.start, (instruction, []))[1].extend(own)
+            readers.setdefault(id(instruction), []).extend(own)
             if instruction.opcode == "cvta":
                 _check_single_source(flow, entry, instruction, parameter)
                 if parameter.name not in copies:
-                    copies[parameter.name] = _local_copy(code, parameter, own)
+                    copies[parameter.name] = _local_copy(prologue, parameter, own)
     if copies:
         _check_generic_uses(module, entry)
-    prologue = code.take()
-    edits = []
-    for instruction, seen in readers.values():
-        if instruction.opcode == "cvta":
-            _point_to_copy(code, instruction, seen[0].parameter, copies[seen[0].parameter.name])
-        else:
-            _patch_load(code, instruction, seen)
-        if text := code.take():
-            edits.append(((instruction.start, instruction.end), _guarded(code, instruction, text)))
-    return prologue, edits
+
+    def replace(code: Builder, instruction: Instruction) -> None:
+        seen = readers.get(id(instruction))
+        if seen is None or _misses(instruction, seen):
+            code.add(instruction)
+            return
+        with code.only_if(instruction.guard):
+            if instruction.opcode == "cvta":
+                _point_to_copy(code, instruction, seen[0].parameter, copies[seen[0].parameter.name])
+            else:
+                _patch_load(code, instruction, seen)
+
+    entry = entry._replace(variables=(*entry.variables, *copies.values()))
+    return rebuilt(entry, replace, prologue)
 
 
 def _offsets(use: Use) -> bool:
@@ -90,50 +101,45 @@ def _readers(flow: Flow, parameter: Variable) -> Iterator[Instruction]:
 
 def _is_reader(instruction: Instruction) -> bool:
     match instruction.opcode, space(instruction), instruction.operands:
-        case "ld", "param", (Name(), Address()):
-            return True
-        case "ld", "param", (Vector(items), Address()):
-            return all(isinstance(item, Name) for item in items)
-        case "cvta", "param", (Name(), Name()):
+        case "ld", "param", (result, Address(base)) if base:
+            return all(isinstance(item, Register | Modified | Name) for item in lanes(result))
+        case "cvta", "param", (Register(), Register() | Name()):
             return instruction.modifiers[1:] == ("u64",)
     return False
 
 
-def _guarded(code: Code, instruction: Instruction, text: str) -> str:
-    guard = instruction.guard
-    if guard is None:
-        return text.strip()
-    label = f"${code.prefix}skip{instruction.start}"
-    return f"@{'' if guard.prefix else '!'}{guard.name} bra {label};\n{text}{label}:"
+def _misses(reader: Instruction, patches: list[Patch]) -> bool:
+    """Whether it is plain that it reads none of the patched bytes."""
+    address = reader.operands[1]
+    if not isinstance(address, Address) or address.base != Name(patches[0].parameter.name):
+        return False
+    size, count = access(reader)
+    return not any(patch.overlaps(address.offset, size * count) for patch in patches)
 
 
-def _patch_load(code: Code, load: Instruction, patches: list[Patch]) -> None:
+def _patch_load(code: Builder, load: Instruction, patches: list[Patch]) -> None:
     result, address = load.operands
     assert isinstance(address, Address)
-    size, lanes = access(load)
-    is_direct = address.base == patches[0].parameter.name
-    if is_direct and not any(patch.overlaps(address.offset, size * lanes) for patch in patches):
-        return
-    items = result.items if isinstance(result, Vector) else (result,)
-    if len(items) != lanes:
+    size, count = access(load)
+    if len(lanes(result)) != count:
         raise Unrewritable(f"`{patches[0].parameter.name}` is loaded into a vector register")
+    is_direct = address.base == Name(patches[0].parameter.name)
     read = _read_at_offset if is_direct else _read_at_register
     step = min(size, 8)
     parts = [
         read(code, address._replace(offset=address.offset + at), step, patches)
-        for at in range(0, size * lanes, step)
+        for at in range(0, size * count, step)
     ]
-    for lane, item in enumerate(items):
-        assert isinstance(item, Name)
+    for lane, item in enumerate(lanes(result)):
         if size == 16:
-            code.emit("mov.b128", item.name, f"{{{parts[2 * lane]}, {parts[2 * lane + 1]}}}")
-        elif item.name != "_":
-            _assign(code, load, item.name, parts[lane])
+            code.emit("mov.b128", item, Vector((parts[2 * lane], parts[2 * lane + 1])))
+        elif item != SINK:
+            _assign(code, load, item, parts[lane])
 
 
-def _read_at_offset(code: Code, address: Address, size: int, patches: list[Patch]) -> str:
+def _read_at_offset(code: Builder, address: Address, size: int, patches: list[Patch]) -> Register:
     """The patched bytes, in the low end of a register whose other bits are unspecified."""
-    start, value = address.offset, ""
+    start, value = address.offset, None
     for patch in patches:
         if not patch.overlaps(start, size):
             continue
@@ -148,15 +154,16 @@ def _read_at_offset(code: Code, address: Address, size: int, patches: list[Patch
     return value or read_parameter(code, patches[0].parameter, start, size)
 
 
-def _read_at_register(code: Code, address: Address, size: int, patches: list[Patch]) -> str:
+def _read_at_register(code: Builder, address: Address, size: int, patches: list[Patch]) -> Register:
     """As `_read_at_offset`, where only the running kernel knows which bytes it reads."""
+    assert address.base is not None
     at = code.value(64, "add.s64", address.base, address.offset)
-    value = code.value(64, f"ld.param.u{8 * size}", f"[{at}]")
+    value = code.value(64, f"ld.param.u{8 * size}", Address(at))
     for patch in patches:
         if patch.offset % size or patch.size % size or patch.parameter.align % size:
             raise Unrewritable(f"a load from `{patch.parameter.name}` may span several fields")
         start = code.value(
-            64, "add.s64", code.value(64, "mov.b64", patch.parameter.name), patch.offset
+            64, "add.s64", code.value(64, "mov.b64", Name(patch.parameter.name)), patch.offset
         )
         distance = code.value(64, "sub.s64", at, start)
         part = patch.register
@@ -168,19 +175,19 @@ def _read_at_register(code: Code, address: Address, size: int, patches: list[Pat
     return value
 
 
-def _assign(code: Code, load: Instruction, register: str, value: str) -> None:
+def _assign(code: Builder, load: Instruction, register: Operand, value: Register) -> None:
     """Extends the value to the register's width, as the load would have."""
-    found = load.scope.find(register.partition(".")[0])
-    if not (found and isinstance(found[1], Variable)):
-        raise Unrewritable(f"the register `{register}` is not declared")
-    bits, width = 8 * access(load)[0], 8 * TYPE_SIZES[found[1].type]
+    (found,) = leaves(register)
+    if not isinstance(found, Register):
+        raise Unrewritable(f"the register `{found.name}` is not declared")
+    bits, width = 8 * access(load)[0], found.bits
     sign = "s" if f"s{bits}" in load.modifiers else "u"
     if bits < width:
         value = code.value(64, f"bfe.{sign}64", value, 0, bits)
     if width == 8:
         code.emit("cvt.u8.u64", register, value)
     elif width > 64:
-        raise Unrewritable(f"a parameter is widened into the 128-bit register `{register}`")
+        raise Unrewritable(f"a parameter is widened into the 128-bit register `{found.name}`")
     else:
         value = code.value(width, f"cvt.u{width}.u64", value) if width < 64 else value
         code.emit(f"mov.b{width}", register, value)
@@ -202,23 +209,20 @@ def _check_generic_uses(module: Module, entry: Function) -> None:
                 raise Unrewritable("the kernel needs a parameter to stay in parameter memory")
 
 
-def _local_copy(code: Code, parameter: Variable, patches: list[Patch]) -> str:
+def _local_copy(code: Builder, parameter: Variable, patches: list[Patch]) -> Variable:
     if parameter.size > _MAX_COPY:
         raise Unrewritable(f"the kernel takes the address of `{parameter.name}`")
-    name = f"{code.prefix}copy_{parameter.name.lstrip('%')}"
-    code.emit(f".local .align {parameter.align} .b8", f"{name}[{parameter.size}]")
+    copy = Variable(fresh("copy"), "local", "b8", shape=(parameter.size,), align=parameter.align)
     step = min(parameter.align, parameter.size & -parameter.size, 8)
     for offset in range(0, parameter.size, step):
-        value = _read_at_offset(code, Address(parameter.name, offset), step, patches)
-        code.emit(f"st.local.u{8 * step}", f"[{name}+{offset}]", value)
-    return name
+        value = _read_at_offset(code, Address(Name(parameter.name), offset), step, patches)
+        code.emit(f"st.local.u{8 * step}", Address(Name(copy.name), offset), value)
+    return copy
 
 
-def _point_to_copy(code: Code, cast: Instruction, parameter: Variable, copy: str) -> None:
+def _point_to_copy(code: Builder, cast: Instruction, parameter: Variable, copy: Variable) -> None:
     result, source = cast.operands
-    assert isinstance(result, Name)
-    assert isinstance(source, Name)
-    at = code.value(64, "add.s64", code.value(64, "mov.b64", source.name), source.offset)
-    distance = code.value(64, "sub.s64", at, code.value(64, "mov.b64", parameter.name))
-    local = code.value(64, "add.s64", code.value(64, "mov.b64", copy), distance)
-    code.emit("cvta.local.u64", result.name, local)
+    at, start = (code.value(64, "mov.b64", each) for each in (source, Name(parameter.name)))
+    distance = code.value(64, "sub.s64", at, start)
+    local = code.value(64, "add.s64", code.value(64, "mov.b64", Name(copy.name)), distance)
+    code.emit("cvta.local.u64", result, local)

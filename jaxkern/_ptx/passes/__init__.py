@@ -1,0 +1,27 @@
+"""Passes, each of which takes a module and gives a new one, and the order in which they run."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from jaxkern._ptx.ir import Module
+from jaxkern._ptx.passes.batch import Batch, fold_batch
+from jaxkern._ptx.passes.kernel import fit_registers, isolate
+from jaxkern._ptx.passes.scalars import TracedScalar, load_scalars
+from jaxkern._ptx.verify import verified
+
+
+def rewrite(
+    module: Module,
+    symbol: str,
+    scalars: Sequence[TracedScalar] = (),
+    batch: Batch | None = None,
+    max_threads: int | None = None,
+) -> Module:
+    """The kernel with a pointer for each scalar, and then the batch's parameters, after its own."""
+    module = isolate(module, symbol)
+    if scalars:
+        module = verified(load_scalars(module, symbol, scalars))
+    if batch:
+        module = verified(fold_batch(module, symbol, batch))
+    return fit_registers(module, symbol, max_threads) if max_threads else module
