@@ -3,7 +3,12 @@
 from __future__ import annotations
 
 import enum
-from dataclasses import dataclass, field
+import functools
+import hashlib
+from dataclasses import dataclass, field, fields
+
+MOST_NESTING = 64
+"""How deep structs, unions and base classes may lie in a parameter."""
 
 
 class Kind(enum.Enum):
@@ -16,12 +21,14 @@ class Kind(enum.Enum):
     VECTOR = "vector"  # float4, __half2, dim3: `count` lanes of `element`
     ARRAY = "array"  # `count` of `element`
     POINTER = "pointer"  # to `element`
+    REFERENCE = "reference"  # to `element`
     STRUCT = "struct"  # `fields`, which are known only where it is passed by value
     TENSOR_MAP = "tensor map"
-    OPAQUE = "opaque"  # only `size` is known: a binary without declarations, a function pointer
+    OPAQUE = "opaque"  # only `size` is known, as in a binary without declarations
+    FOREIGN = "foreign"  # known, but no Python value stands for it: a function pointer, __int128
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False, repr=False)
 class CType:
     """A C++ type. `dtype` is a NumPy name such as "bfloat16"; a vector has that of its lanes."""
 
@@ -34,11 +41,29 @@ class CType:
     element: CType | None = None
     count: int = 1
     fields: tuple[Field, ...] = ()
+    uniform: CType | None = None  # the one type of all the numbers in a struct, if it has one
+    # The bytes of a struct parameter's `T{}`, in hex. "" is all zeros, and None is unknown.
+    initial: str | None = ""
+
+    @functools.cached_property
+    def _digest(self) -> str:
+        """Nested unions share their members' types, so spelling them out takes exponential time."""
+        parts = [getattr(self, each.name) for each in fields(self)]
+        return hashlib.sha256(repr(parts).encode()).hexdigest()
+
+    def __repr__(self) -> str:
+        return f"<{self.name} {self._digest}>"
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, CType) and self._digest == other._digest
+
+    def __hash__(self) -> int:
+        return hash(self._digest)
 
     @property
     def by_value(self) -> CType:
         """What a reference to const refers to, which is as good; or else the type itself."""
-        referent = self.element if self.kind is Kind.OPAQUE else None
+        referent = self.element if self.kind is Kind.REFERENCE else None
         return referent if referent and referent.const else self
 
 
@@ -49,6 +74,14 @@ class Field:
     name: str
     offset: int
     ctype: CType
+    width: int = 0  # of a bit-field, which starts `shift` bits into the byte at `offset`
+    shift: int = 0
+
+    @property
+    def bits(self) -> range:
+        """Those of the struct that it occupies."""
+        start = 8 * self.offset + self.shift
+        return range(start, start + (self.width or 8 * self.ctype.size))
 
 
 @dataclass(frozen=True)

@@ -96,6 +96,8 @@ def classify(name: str, size: int, align: int, otherwise: Kind) -> CType:
 def _by_name(name: str, size: int, align: int, otherwise: Kind) -> CType:
     if name in _DTYPES:
         return CType(name, Kind.SCALAR, size, align, dtype=_DTYPES[name])
+    if match := re.fullmatch(r"\*\*128-BIT (UN)?SIGNED INTEGER\*\*", name):  # NVRTC's spelling
+        return CType("unsigned __int128" if match[1] else "__int128", otherwise, size, align)
     if name == "void":
         return CType(name, Kind.VOID)
     if name == "char":

@@ -10,14 +10,15 @@ from typing import Any, NamedTuple
 from jaxkern._compile import probe
 from jaxkern._compile.dtypes import classify
 from jaxkern._errors import CompileError
-from jaxkern._types import CType, Field, Kind
+from jaxkern._types import MOST_NESTING, CType, Field, Kind
 
 # Tags, attributes and forms, by their numbers in the DWARF standard.
 _ARRAY, _CLASS, _ENUM, _PARAMETER, _MEMBER, _POINTER, _STRUCT = 0x1, 0x2, 0x4, 0x5, 0xD, 0xF, 0x13
 _SUBROUTINE, _TYPEDEF, _UNION, _INHERITANCE, _CONST, _FUNCTION = 0x15, 0x16, 0x17, 0x1C, 0x26, 0x2E
-_VOLATILE, _RESTRICT = 0x35, 0x37
+_REFERENCE, _VOLATILE, _RESTRICT, _RVALUE_REFERENCE = 0x10, 0x35, 0x37, 0x42
 _NAME, _SIZE, _BITS, _VALUE, _COUNT, _OFFSET = 0x3, 0xB, 0xD, 0x1C, 0x37, 0x38
-_TYPE, _LINKAGE_NAME = 0x49, 0x2007
+_BIT_OFFSET, _TYPE, _LINKAGE_NAME = 0xC, 0x49, 0x2007
+_RECORDS = (_STRUCT, _CLASS, _UNION)
 _FIXED_FORMS = {0x1: 8, 0x5: 2, 0x6: 4, 0x7: 8, 0xB: 1, 0xC: 1, 0x10: 4, 0x13: 4, 0x17: 4, 0x19: 0}
 _BLOCK_FORMS = {0x3: 2, 0x4: 4, 0xA: 1}
 _STRING_FORM, _SIGNED_FORM, _UNSIGNED_FORM = 0x8, 0xD, 0xF
@@ -111,26 +112,42 @@ def parameters(ptx: str, symbol: str) -> list[tuple[str, CType]]:
         ) from None
 
 
-class _Types(NamedTuple):
-    entries: dict[int, _Entry]
+class _Types:
+    """Reads each struct once, however many members have it as their type."""
+
+    def __init__(self, entries: dict[int, _Entry]) -> None:
+        self.entries = entries
+        self._records: dict[int, CType] = {}
+        self._heights: dict[int, int] = {}  # the levels of each record, its own among them
+        self._open: list[int] = []  # the records that are being read, outermost first
 
     def of(self, owner: _Entry, by_value: bool) -> CType:
         """The type that `owner` refers to."""
         if _TYPE not in owner.values:
             return CType("void", Kind.VOID)
-        entry = self.entries[owner.values[_TYPE]]
-        name, size = entry.values.get(_NAME, "<unnamed>"), entry.values.get(_SIZE, 0)
+        key = owner.values[_TYPE]
+        entry = self.entries[key]
         if entry.tag in (_TYPEDEF, _VOLATILE, _RESTRICT):
             return self.of(entry, by_value)
         if entry.tag == _CONST:
             return probe.const(self.of(entry, by_value))
         if entry.tag == _POINTER:
             return probe.pointer_to(self.of(entry, by_value=False))
+        if entry.tag in (_REFERENCE, _RVALUE_REFERENCE):
+            return probe.reference_to(self.of(entry, by_value=False))
         if entry.tag == _ARRAY:
             ctype = self.of(entry, by_value)
             for extent in reversed(entry.children):
                 ctype = probe.array_of(ctype, extent.values.get(_COUNT, 0))
             return ctype
+        if entry.tag in _RECORDS:
+            return self._record(key) if by_value else self._pointee(key)
+        return self._plain(key)
+
+    def _plain(self, key: int) -> CType:
+        """A type that has no parts."""
+        entry = self.entries[key]
+        name, size = entry.values.get(_NAME, "<unnamed>"), entry.values.get(_SIZE, 0)
         if entry.tag == _ENUM:
             # The underlying type is not recorded. Either sign gives an enumerator the same bits.
             values = [child.values[_VALUE] for child in entry.children]
@@ -138,26 +155,68 @@ class _Types(NamedTuple):
             sign = "u" * (is_narrow or max(values, default=0) >= 2 ** (8 * size - 1))
             name = "enum" if name.startswith("_Z") else name  # Scoped ones come mangled.
             return CType(name, Kind.ENUM, size, size, dtype=f"{sign}int{8 * size}")
-        if entry.tag in (_STRUCT, _CLASS, _UNION):
-            return self._record(entry, name, size, by_value)
         if entry.tag == _SUBROUTINE:
-            return CType("void (...)", Kind.OPAQUE)
-        return classify(name, size, size or 1, Kind.OPAQUE)
+            return CType("void (...)", Kind.FOREIGN)
+        return classify(name, size, size or 1, Kind.FOREIGN)
 
-    def _record(self, entry: _Entry, name: str, size: int, by_value: bool) -> CType:
-        members = [child for child in entry.children if child.tag in (_MEMBER, _INHERITANCE)]
-        members = [member for member in members if _OFFSET in member.values]
+    def _named(self, entry: _Entry) -> CType:
+        """A record without its fields."""
+        name, size = entry.values.get(_NAME, "<unnamed>"), entry.values.get(_SIZE, 0)
         natural = min(size & -size, 16) or 1  # No alignment is recorded; none is larger.
         known = classify(self._namespace(entry) + name, size, natural, Kind.STRUCT)
-        if known.kind is Kind.STRUCT:
-            known = classify(name, size, natural, Kind.STRUCT)
-        if not by_value:
+        return classify(name, size, natural, Kind.STRUCT) if known.kind is Kind.STRUCT else known
+
+    def _pointee(self, key: int) -> CType:
+        """A record behind a pointer."""
+        known = self._named(self.entries[key])
+        if known.kind is not Kind.STRUCT:
             return known
-        fields = self._visible(members)
+        return dataclasses.replace(known, uniform=self._uniform(key))
+
+    def _uniform(self, key: int) -> CType | None:
+        """The one type of all the numbers in a record, if it holds nothing else."""
+        numbers: dict[str | None, CType] = {}
+        queue, seen = [key], set()
+        for part in queue:
+            if part in seen:
+                continue
+            seen.add(part)
+            entry = self.entries[part]
+            if entry.tag in (_TYPEDEF, _VOLATILE, _CONST, _ARRAY):
+                queue.append(entry.values[_TYPE])
+                continue
+            ctype = self._named(entry) if entry.tag in _RECORDS else self._plain(part)
+            if ctype.kind is not Kind.STRUCT:
+                numbers.setdefault(ctype.dtype, ctype.element or ctype)
+            elif any(_BITS in member.values for member in entry.children):
+                return None
+            else:
+                queue += [member.values[_TYPE] for member in _members(entry)]
+        return numbers.popitem()[1] if len(numbers) == 1 and None not in numbers else None
+
+    def _record(self, key: int) -> CType:
+        """A record by value."""
+        if len(self._open) + self._heights.setdefault(key, 1) > MOST_NESTING:
+            outermost = self.entries[self._open[0]].values.get(_NAME, "A parameter")
+            raise CompileError(
+                f"{outermost} nests structs, unions and base classes more than {MOST_NESTING} "
+                "deep.\n  Flatten it, or take it through a pointer."
+            )
+        if key not in self._records:
+            self._open.append(key)
+            self._records[key] = self._with_fields(self.entries[key])
+            self._open.pop()
+        for outer in self._open[-1:]:
+            self._heights[outer] = max(self._heights[outer], 1 + self._heights[key])
+        return self._records[key]
+
+    def _with_fields(self, entry: _Entry) -> CType:
+        known, fields = self._named(entry), self._visible(_members(entry))
         lanes = [(field.name, field.ctype.dtype) for field in fields]
-        is_plain = known.kind is Kind.VECTOR and not name.startswith("__")
+        is_plain = known.kind is Kind.VECTOR and not known.name.startswith("__")
         if is_plain and lanes != [(lane, known.dtype) for lane in "xyzw"[: known.count]]:
-            known = CType(name, Kind.STRUCT, size, natural)  # A namesake in another namespace.
+            # A namesake in another namespace.
+            known = CType(known.name, Kind.STRUCT, known.size, known.align)
         # So may any other be, which for a parameter the probe knows.
         return dataclasses.replace(known, fields=fields)
 
@@ -167,26 +226,39 @@ class _Types(NamedTuple):
         inherited: list[Field] = []
         for member in members:
             field = self._field(member)
-            moved = [Field(f.name, field.offset + f.offset, f.ctype) for f in field.ctype.fields]
+            moved = [
+                dataclasses.replace(f, offset=field.offset + f.offset) for f in field.ctype.fields
+            ]
             if member.tag == _INHERITANCE or field.name.startswith(("__b_", "__v_")):
                 inherited += moved
             else:  # An unnamed struct or union lends its own fields.
                 own |= {each.name: each for each in ([field] if field.name else moved)}
         counts = Counter(field.name for field in inherited)
         visible = {field.name: field for field in inherited if counts[field.name] == 1} | own
-        return tuple(sorted(visible.values(), key=lambda field: field.offset))
+        return tuple(sorted(visible.values(), key=lambda field: field.bits.start))
 
     def _namespace(self, entry: _Entry) -> str:
-        first = next((child for child in entry.children if child.tag == _MEMBER), entry)
-        name = first.values.get(_NAME, "")
-        if name.startswith("__b_"):
-            return self._namespace(self.entries[first.values[_TYPE]])
-        return _NAMESPACES.get(name, "")
+        while True:
+            first = next((child for child in entry.children if child.tag == _MEMBER), entry)
+            name = first.values.get(_NAME, "")
+            if not name.startswith("__b_"):
+                return _NAMESPACES.get(name, "")
+            entry = self.entries[first.values[_TYPE]]
 
     def _field(self, member: _Entry) -> Field:
-        offset, ctype = member.values[_OFFSET], self.of(member, by_value=True)
+        values = member.values
+        name, offset, ctype = values.get(_NAME, ""), values[_OFFSET], self.of(member, by_value=True)
         if isinstance(offset, bytes):
             offset = _Bytes(offset, 1).leb128()
-        if _BITS in member.values:
-            ctype = CType(f"{ctype.name} : {member.values[_BITS]}", Kind.OPAQUE, ctype.size)
-        return Field(member.values.get(_NAME, ""), offset, ctype)
+        if _BITS not in values:
+            return Field(name, offset, ctype)
+        # It is counted from the top of a word, and is negative if a packed field runs past that.
+        from_top = (values[_BIT_OFFSET] + 2**63) % 2**64 - 2**63
+        start = 8 * (offset + values[_SIZE]) - from_top - values[_BITS]
+        return Field(name, start // 8, ctype, values[_BITS], start % 8)
+
+
+def _members(record: _Entry) -> list[_Entry]:
+    """Its bases, and the data members that are not static."""
+    members = (child for child in record.children if child.tag in (_MEMBER, _INHERITANCE))
+    return [member for member in members if _OFFSET in member.values]

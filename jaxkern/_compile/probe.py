@@ -59,7 +59,7 @@ def _read_type(line: str, lines: Iterator[str]) -> CType:
     if tag in "cpra":
         inner = _read_type(next(lines), lines)
         if tag == "r":
-            return CType(inner.name + "&", Kind.OPAQUE, 8, 8, element=inner)
+            return reference_to(inner)
         if tag == "a":
             return array_of(inner, int(line[1:]))
         return const(inner) if tag == "c" else pointer_to(inner)
@@ -69,7 +69,7 @@ def _read_type(line: str, lines: Iterator[str]) -> CType:
     if tag == "e":
         dtype = _read_type(next(lines), lines).dtype
         return CType(name, Kind.ENUM, int(size), int(align), dtype=dtype)
-    return classify(name, int(size), int(align), Kind.STRUCT if tag == "s" else Kind.OPAQUE)
+    return classify(name, int(size), int(align), Kind.STRUCT if tag == "s" else Kind.FOREIGN)
 
 
 def const(ctype: CType) -> CType:
@@ -83,11 +83,18 @@ def const(ctype: CType) -> CType:
 
 
 def pointer_to(ctype: CType) -> CType:
-    """The pointer to a type. That to a function is opaque."""
-    if ctype.kind is Kind.OPAQUE and not ctype.size and "(" in ctype.name:
-        return CType(ctype.name.replace("(", "(*)(", 1), Kind.OPAQUE, 8, 8)
+    """The pointer to a type. That to a function is foreign."""
+    if ctype.kind is Kind.FOREIGN and not ctype.size and "(" in ctype.name:
+        return CType(ctype.name.replace("(", "(*)(", 1), Kind.FOREIGN, 8, 8)
     name = ctype.name.replace("[", " (*)[", 1) if ctype.kind is Kind.ARRAY else ctype.name + "*"
     return CType(name, Kind.POINTER, 8, 8, element=ctype)
+
+
+def reference_to(ctype: CType) -> CType:
+    """The reference to a type. That to a function is foreign."""
+    if pointer_to(ctype).kind is Kind.FOREIGN:
+        return CType(ctype.name.replace("(", "(&)(", 1), Kind.FOREIGN, 8, 8)
+    return CType(ctype.name + "&", Kind.REFERENCE, 8, 8, element=ctype)
 
 
 def array_of(ctype: CType, count: int) -> CType:

@@ -87,7 +87,8 @@ def _array(caller: str, x: Any) -> Any:
     if isinstance(x, jax.Ref):
         raise ArgumentError(
             f"{caller} cannot take a jax.Ref itself.\n"
-            "  Write ref[...] = kernel(...)(jk.inout(ref[...])), which runs in place."
+            "  Pass ref[...]. To update it in place, write "
+            "ref[...] = kernel(...)(jk.inout(ref[...]))."
         )
     if not is_array(x):
         raise ArgumentError(f"{caller} takes a JAX or NumPy array, but got {describe(x)}.")

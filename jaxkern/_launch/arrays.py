@@ -80,30 +80,42 @@ def innermost(ctype: CType) -> CType:
     return ctype
 
 
-def check_elements(name: str, pointee: CType, spec: Spec, verb: str = "points to") -> None:
-    """Raises `Mismatch` unless an array of `spec` can be read as `pointee`s."""
+def check_size(spec: Spec) -> None:
+    """Raises `Mismatch` for an array whose sizes or strides XLA and the plan cannot hold."""
+    if math.prod(filter(None, spec.shape)) * spec.dtype.itemsize >= 2**63:
+        raise Mismatch(f"got {describe(spec)}, which spans 2**63 bytes or more.\nCheck its shape.")
+
+
+def check_pointee(pointee: CType, value: Any, verb: str = "points to") -> None:
+    """Raises `Mismatch` if no array at all can be read as `pointee`s."""
+    kind = innermost(pointee).kind
+    if kind is Kind.POINTER:
+        fix = "A JAX array cannot hold addresses: pass offsets into one array."
+    elif kind is Kind.TENSOR_MAP:
+        fix = "Take the CUtensorMap by value, as a const __grid_constant__."
+    else:
+        return
+    raise Mismatch(f"{_expected(pointee, verb)}, but got {describe(value)}.\n{fix}")
+
+
+def check_elements(pointee: CType, spec: Spec, cast: str, verb: str = "points to") -> None:
+    """Raises `Mismatch` unless an array of `spec` can be read as `pointee`s.
+
+    `cast` says how to get another dtype, whose name goes in its braces.
+    """
 
     def got() -> str:
-        return f"{verb} {pointee.name.removeprefix('const ')}, but got {describe(spec)}"
+        return f"{_expected(pointee, verb)}, but got {describe(spec)}"
 
     element, dtype = innermost(pointee), spec.dtype
-    if element.kind is Kind.POINTER:
-        raise Mismatch(f"{got()}.\nA JAX array cannot hold addresses: pass offsets into one array.")
-    if element.kind is Kind.TENSOR_MAP:
-        raise Mismatch(f"{got()}.\nTake the CUtensorMap by value, as a const __grid_constant__.")
     if element.dtype is not None and not _matches(pointee, element, dtype):
-        fix = f"Cast it with {name}.astype(jnp.{element.dtype}), or make the kernel a template."
-        if _needs_x64(jnp.dtype(element.dtype)):
+        fix = cast.format(element.dtype)
+        if needs_x64(jnp.dtype(element.dtype)):
             fix += f" {element.dtype} needs jax_enable_x64."
         raise Mismatch(f"{got()}.\n{fix}")
     if not _is_storable(dtype):
         raise Mismatch(
             f"{got()}.\nIts elements must be whole bytes, native-endian, of a JAX dtype."
-        )
-    if _needs_x64(dtype):
-        raise Mismatch(
-            f"got {describe(spec)}, and 64-bit arrays need jax_enable_x64.\n"
-            'Call jax.config.update("jax_enable_x64", True), or use a 32-bit type.'
         )
     if element.dtype is not None and math.prod(spec.shape) * dtype.itemsize % pointee.size:
         raise Mismatch(
@@ -112,13 +124,46 @@ def check_elements(name: str, pointee: CType, spec: Spec, verb: str = "points to
         )
 
 
+def check_x64(spec: Spec) -> None:
+    """Raises `Mismatch` if JAX would narrow the array."""
+    if needs_x64(spec.dtype):
+        raise Mismatch(
+            f"got {describe(spec)}, and 64-bit arrays need jax_enable_x64.\n"
+            'Call jax.config.update("jax_enable_x64", True), or use a 32-bit type.'
+        )
+
+
+def misreading(pointee: CType, spec: Spec, verb: str = "points to") -> str | None:
+    """A warning, if `pointee` is a struct of one type of number and the array holds another."""
+    struct = innermost(pointee)
+    if struct.uniform is None or spec.dtype == np.uint8:  # Bytes can hold anything.
+        return None
+    got = f"{_expected(pointee, verb)}, which holds only {struct.uniform.name}, but got"
+    if not _matches(struct, struct.uniform, spec.dtype):
+        return (
+            f"{got} {describe(spec)}, whose bits will be read as that.\n"
+            f"Use {struct.uniform.dtype}, or uint8 if the bits are meant."
+        )
+    if math.prod(spec.shape) * spec.dtype.itemsize % struct.size:
+        return (
+            f"{got} {describe(spec)}, which does not fill whole structs of {struct.size} bytes.\n"
+            f"Give each {struct.size // spec.dtype.itemsize} elements, its padding included."
+        )
+    return None
+
+
+def _expected(pointee: CType, verb: str) -> str:
+    return f"{verb} {pointee.name.removeprefix('const ')}"
+
+
 def _matches(pointee: CType, element: CType, dtype: np.dtype) -> bool:
-    if dtype == jnp.dtype(element.dtype):
+    wanted = jnp.dtype(element.dtype)
+    if dtype == wanted:
         return True
     if element.kind in (Kind.CHAR, Kind.ENUM):
         return dtype.kind in "iu" and dtype.itemsize == element.size
     pairs = element is not pointee and pointee.size % dtype.itemsize == 0
-    return pairs and dtype.kind == "c" and np.finfo(dtype).dtype == jnp.dtype(element.dtype)
+    return pairs and dtype.kind == "c" and np.finfo(dtype).dtype == wanted
 
 
 @functools.cache
@@ -132,5 +177,6 @@ def _is_storable(dtype: np.dtype) -> bool:
     return dtype == np.bool_
 
 
-def _needs_x64(dtype: np.dtype) -> bool:
+def needs_x64(dtype: np.dtype) -> bool:
+    """Whether JAX would narrow it."""
     return jax.dtypes.canonicalize_dtype(dtype) != dtype

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import math
+import functools
 import textwrap
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,12 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkern._errors import ArgumentError
-from jaxkern._launch import arrays, poison, scalars, tensor_maps
+from jaxkern._launch import aggregates, arrays, poison, rounding, scalars, symbols, tensor_maps
 from jaxkern._launch.arguments import Const, InOut, Out, TensorMap
 from jaxkern._launch.arrays import Mismatch, describe, is_array
 from jaxkern._launch.binding import Binding, Buffer, Descriptor, Role, Scalar, Slot, Symbol
-from jaxkern._launch.fields import as_fields, by_position
-from jaxkern._types import CType, Kind, Parameter, Variable
+from jaxkern._launch.fields import by_position
+from jaxkern._types import CType, Field, Kind, Parameter, Variable
 
 _ANYTHING = CType("void", Kind.VOID)
 
@@ -29,9 +30,10 @@ class _Place(NamedTuple):
     name: str
     offset: int = 0
     nested: bool = False
+    has_defaults: bool = True  # whether the parameter's bytes started as C++ would have them
 
     def inside(self, suffix: str, offset: int) -> _Place:
-        return _Place(self.parameter, self.name + suffix, self.offset + offset, nested=True)
+        return self._replace(name=self.name + suffix, offset=self.offset + offset, nested=True)
 
     def __str__(self) -> str:
         if self.parameter < 0:
@@ -83,57 +85,40 @@ class Binder:
     ) -> None:
         values = by_position(self._title, signature, args, kwargs)
         for index, (parameter, value) in enumerate(zip(signature, values, strict=True)):
-            self._parameters.append(bytearray(parameter.ctype.size))
-            self._put(_Place(index, parameter.name), parameter.ctype, value)
+            ctype = parameter.ctype
+            self._parameters.append(bytearray.fromhex(ctype.initial or "00" * ctype.size))
+            self._put(
+                _Place(index, parameter.name, has_defaults=ctype.initial is not None), ctype, value
+            )
 
     def add_symbol(self, variable: Variable, value: Any) -> None:
+        place = _Place(-1, variable.name, nested=True)
         try:
-            array = self._symbol_array(variable, value)
-            buffer = self._add_array(variable.name, Role.INPUT, _ANYTHING, array)
+            array = symbols.as_array(variable, value, functools.partial(self._warn, place))
+            if array is None:
+                packer = Binder(self._title)
+                packer._parameters.append(bytearray(variable.ctype.size))
+                packer._put(place, variable.ctype, value)
+                array = np.frombuffer(packer._parameters[0], np.uint8)
+            buffer = self._add_array(place, Role.INPUT, _ANYTHING, array)
         except Mismatch as mismatch:
-            raise self._error(f"symbol `{variable.name}`", mismatch) from None
+            raise self._error(place, mismatch) from None
         self._symbols.append(Symbol(buffer, variable.symbol))
 
-    def _symbol_array(self, variable: Variable, value: Any) -> Any:
-        ctype = variable.ctype
-        if ctype.const or arrays.innermost(ctype).const:
-            raise Mismatch(
-                "is const, so the compiler has folded its value into the code.\n"
-                "Remove const or constexpr from its declaration."
-            )
-        if isinstance(value, np.generic) and arrays.innermost(ctype).dtype is None:
-            value = np.asarray(value)
-        if not is_array(value):
-            return self._packed(variable, value)
-        spec = arrays.storage(value.shape, value.dtype)
-        if (nbytes := math.prod(spec.shape) * spec.dtype.itemsize) != ctype.size:
-            raise Mismatch(
-                f"is {ctype.name}, of {ctype.size} bytes, but got {describe(value)}, of "
-                f"{nbytes}.\nPass an array of exactly its size and type."
-            )
-        arrays.check_elements(_short(variable.name), ctype, spec, "is")
-        return value
+    def _message(self, place: _Place, problem: object) -> str:
+        return f"{self._title}\n" + textwrap.indent(f"{place} {problem}", "  ")
 
-    def _packed(self, variable: Variable, value: Any) -> np.ndarray:
-        """The bytes of a variable whose value is a number, or a tuple of them."""
-        if arrays.innermost(variable.ctype).dtype is None:
-            raise Mismatch(
-                f"is {variable.ctype.name}, but got {describe(value)}.\n"
-                f"Pass its {variable.ctype.size} bytes as an array."
-            )
-        packer = Binder(self._title)
-        packer._parameters.append(bytearray(variable.ctype.size))
-        packer._put(_Place(-1, variable.name, nested=True), variable.ctype, value)
-        return np.frombuffer(packer._parameters[0], np.uint8)
+    def _error(self, place: _Place, mismatch: Mismatch) -> ArgumentError:
+        return ArgumentError(self._message(place, mismatch))
 
-    def _error(self, subject: str, mismatch: Mismatch) -> ArgumentError:
-        return ArgumentError(f"{self._title}\n" + textwrap.indent(f"{subject} {mismatch}", "  "))
+    def _warn(self, place: _Place, problem: str) -> None:
+        warnings.warn(self._message(place, problem), stacklevel=1)
 
     def _put(self, place: _Place, ctype: CType, value: Any) -> None:
         try:
             self._put_by_kind(place, ctype, value)
         except Mismatch as mismatch:
-            raise self._error(str(place), mismatch) from None
+            raise self._error(place, mismatch) from None
 
     def _put_by_kind(self, place: _Place, ctype: CType, value: Any) -> None:
         if isinstance(value, jax.Ref):
@@ -143,10 +128,17 @@ class Binder:
             )
         if isinstance(value, TensorMap) or ctype.kind is Kind.TENSOR_MAP:
             self._put_tensor_map(place, ctype, value)
-        elif ctype.kind is Kind.POINTER:
+        elif ctype.kind is Kind.REFERENCE and not (is_array(value) or isinstance(value, _MARKERS)):
+            raise Mismatch(
+                f"is {ctype.name}, which refers to device memory, but got {describe(value)}.\n"
+                "Pass what a pointer takes, or declare it by value."
+            )
+        elif ctype.kind in (Kind.POINTER, Kind.REFERENCE):
             self._put_pointer(place, ctype.element or _ANYTHING, value)
         elif ctype.kind is Kind.OPAQUE:
-            self._put_opaque(place, ctype.size, value)
+            self._put_opaque(place, ctype, value)
+        elif ctype.kind is Kind.FOREIGN:
+            self._write(place, scalars.foreign(value, ctype))
         elif isinstance(value, Out | InOut | Const):
             raise Mismatch(f"is {ctype.name}, but got a buffer.\nOnly a pointer takes one.")
         elif ctype.kind is Kind.STRUCT:
@@ -161,7 +153,9 @@ class Binder:
 
     def _put_pointer(self, place: _Place, pointee: CType, value: Any) -> None:
         if value is None:
+            self._write(place, bytes(8))  # over a field's default
             return
+        arrays.check_pointee(pointee, value)
         readonly = pointee.const or arrays.innermost(pointee).const
         if is_array(value) and not readonly:
             name = _short(place.name)
@@ -191,123 +185,108 @@ class Binder:
         slot = Slot(self._add_buffer(place, _ANYTHING, value.buffer), place.parameter, place.offset)
         self._descriptors.append(tensor_maps.descriptor(value, self._buffers[slot.buffer], slot))
 
-    def _put_opaque(self, place: _Place, size: int, value: Any) -> None:
+    def _put_opaque(self, place: _Place, ctype: CType, value: Any) -> None:
         """A parameter of which only the size is known, so the value says what it is."""
+        size, fix = ctype.size, _undeclared_advice(ctype)
         is_scalar = isinstance(value, np.generic) or (is_array(value) and value.ndim == 0)
         if not is_scalar and (value is None or is_array(value) or isinstance(value, _MARKERS)):
             if size != 8:
-                raise Mismatch(f"has {size} bytes, so it is no pointer.\nPass a NumPy scalar.")
+                raise Mismatch(f"has {size} bytes, so it is no pointer.\n{fix}")
             self._put_pointer(place, _ANYTHING, Const(value) if is_array(value) else value)
         elif not is_scalar or (isinstance(value, jax.Array) and jax.typeof(value).weak_type):
-            raise Mismatch(
-                f"has no declared type, and {describe(value)} carries no dtype.\n"
-                "Pass a NumPy scalar such as np.int32(n), or give the kernel `declarations`."
-            )
+            raise Mismatch(f"has no declared type, and {describe(value)} carries no dtype.\n{fix}")
         elif value.dtype.itemsize != size:
             raise Mismatch(
-                f"has {size} bytes, but got {describe(value)}, of {value.dtype.itemsize}.\n"
-                "Pass a scalar of the kernel's type, or jk.const(x) for a pointer to one value."
+                f"has {size} bytes, but got {describe(value)}, of {value.dtype.itemsize}.\n{fix}"
             )
         elif isinstance(value, jax.Array):
             name = value.dtype.name
             self._put_scalar(place, CType(name, Kind.SCALAR, size, dtype=name), value)
         else:
-            self._write(place, value.astype(value.dtype.newbyteorder("=")).tobytes())
+            self._write(place, scalars.native_bytes(value))
 
     def _put_struct(self, place: _Place, ctype: CType, value: Any) -> None:
-        given = as_fields(value)
-        if given is None:
-            raise Mismatch(
-                f"is the struct {ctype.name}, but got {describe(value)}.\n"
-                "Pass a dict, a NamedTuple or a dataclass of its fields."
+        members = aggregates.members(ctype, value, functools.partial(self._warn, place))
+        if not place.has_defaults and (omitted := aggregates.omitted(ctype, members)):
+            self._warn(
+                place,
+                f"leaves out {', '.join(omitted)}, which will be zero: its constructor or default "
+                "initialisers cannot be evaluated when compiling.\nGive every field.",
             )
-        names = [field.name for field in ctype.fields]
-        if unknown := [name for name in given if name not in names]:
-            raise Mismatch(
-                f"is {ctype.name}, which has no field `{unknown[0]}`.\n"
-                f"Its fields are {', '.join(names) or 'none'}."
-            )
-        fields = sorted((f for f in ctype.fields if f.name in given), key=lambda f: f.offset)
-        for field, following in zip(fields, [*fields[1:], None], strict=False):
-            if following and following.offset < field.offset + field.ctype.size:
-                raise Mismatch(
-                    f"got both `{field.name}` and `{following.name}`, which share memory.\n"
-                    "Give one member of a union."
-                )
-            self._put(place.inside(f".{field.name}", field.offset), field.ctype, given[field.name])
+        for field, item in members:
+            inner = place.inside(f".{field.name}", field.offset)
+            if field.width:
+                self._put_bits(inner, field, item)
+            else:
+                self._put(inner, field.ctype, item)
+
+    def _put_bits(self, place: _Place, field: Field, value: Any) -> None:
+        ctype, what = field.ctype, f"is {field.ctype.name} : {field.width}"
+        try:
+            value = aggregates.concrete(value, ctype)
+            number = int(scalars.convert(value, ctype.dtype or "int64", what, field.width))
+        except Mismatch as mismatch:
+            raise self._error(place, mismatch) from None
+        size, mask = (field.shift + field.width + 7) // 8, (1 << field.width) - 1
+        old = self._parameters[place.parameter][place.offset : place.offset + size]
+        neighbours = int.from_bytes(old, "little") & ~(mask << field.shift)
+        self._write(place, (neighbours | (number & mask) << field.shift).to_bytes(size, "little"))
 
     def _put_sequence(self, place: _Place, ctype: CType, value: Any) -> None:
         assert ctype.element is not None
-        if isinstance(value, jax.Array):
-            value = self._concrete(value, ctype)
-        number = scalars.as_number(value)
-        if isinstance(number, complex):
-            value = (number.real, number.imag)
-        elif isinstance(value, Mapping) and ctype.kind is Kind.VECTOR:
-            lanes = list("xyzw"[: ctype.count])
-            if unknown := [name for name in value if name not in lanes]:
-                raise Mismatch(f"is {ctype.name}, which has no field `{unknown[0]}`.")
-            value = [value.get(lane, 0) for lane in lanes]
-        is_sequence = isinstance(value, tuple | list) or (is_array(value) and value.ndim > 0)
-        if not is_sequence or len(value) != ctype.count:
-            got = f"{len(value)} values" if is_sequence else describe(value)
-            raise Mismatch(f"is {ctype.name}, but got {got}.\nPass a tuple of {ctype.count}.")
-        for i, item in enumerate(value):
+        items = aggregates.elements(ctype, value, functools.partial(self._warn, place))
+        for i, item in enumerate(items):
             self._put(place.inside(f"[{i}]", i * ctype.element.size), ctype.element, item)
 
     def _put_scalar(self, place: _Place, ctype: CType, value: Any) -> None:
         assert ctype.dtype is not None
         what = f"is {ctype.name}"
         if is_array(value) and value.ndim:
+            mapped = "" if place.nested else " vmap over the array,"
             raise Mismatch(
                 f"{what}, but got {describe(value)}.\n"
-                "Pass one number, vmap over the array, or declare a pointer."
+                f"Pass one number,{mapped} or declare a pointer."
             )
         if isinstance(value, jax.Array) and not place.nested:
+            may_be_rounded = rounding.is_suspect(value, ctype.dtype)
             scalars.check_traced(value, ctype.dtype, what)
+            if may_be_rounded:
+                self._warn(place, f"{what}, and {rounding.WARNING}")
             if not self._device_scalars:
                 raise Mismatch(
                     f"got {describe(value)}, and reading a scalar on the device takes PTX, which "
                     "this kernel lacks.\nPass a Python or NumPy number (under jit, list it in "
                     "static_argnames), or make the parameter a pointer."
                 )
-            buffer = self._add_array(_label(place), Role.INPUT, _ANYTHING, value)
+            buffer = self._add_array(place, Role.INPUT, _ANYTHING, value)
             self._scalars.append(Scalar(buffer, place.parameter, ctype.dtype))
             return
-        if isinstance(value, jax.Array):
-            value = self._concrete(value, ctype)
-        self._write(place, scalars.convert(value, ctype.dtype, what).tobytes())
-
-    @staticmethod
-    def _concrete(value: jax.Array, ctype: CType) -> np.ndarray:
-        if isinstance(value, jax.core.Tracer) or arrays.is_key(value.dtype):
-            raise Mismatch(
-                f"is {ctype.name}, but got the traced {describe(value)}.\n"
-                "Fields and vectors take concrete numbers: list it in static_argnames, or make it "
-                "a pointer or a scalar parameter of its own."
-            )
-        return np.asarray(value)
+        number = scalars.convert(aggregates.concrete(value, ctype), ctype.dtype, what)
+        self._write(place, number.tobytes())
 
     def _add_buffer(self, place: _Place, pointee: CType, value: Any) -> int:
         if isinstance(value, Out):
-            return self._add_output(_label(place), pointee, value)
+            return self._add_output(place, pointee, value)
         if isinstance(value, InOut):
-            return self._add_array(_label(place), Role.OUTPUT, pointee, value.array)
+            return self._add_array(place, Role.OUTPUT, pointee, value.array)
         if isinstance(value, Const):
-            return self._add_array(_label(place), Role.INPUT, pointee, value.array)
+            return self._add_array(place, Role.INPUT, pointee, value.array)
         if not is_array(value):
             raise Mismatch(
                 f"is a pointer, but got {describe(value)}.\nPass a JAX or NumPy array, jk.out(...) "
                 "for an output, or None for a null pointer."
             )
-        return self._add_array(_label(place), Role.INPUT, pointee, value)
+        return self._add_array(place, Role.INPUT, pointee, value)
 
-    def _add_array(self, name: str, role: Role, pointee: CType, array: Any) -> int:
-        buffer = self._add(name, role, pointee, array.shape, array.dtype, initialised=True)
+    def _add_array(self, place: _Place, role: Role, pointee: CType, array: Any) -> int:
+        name = _short(place.name)
+        source = f"jax.random.key_data({name})" if arrays.is_key(array.dtype) else name
+        cast = f"Cast it with {source}.astype(jnp.{{}}), or make the kernel a template."
+        buffer = self._add(place, role, pointee, array.shape, array.dtype, True, cast)
         self.operands.append(jax.random.key_data(array) if buffer in self._keys else array)
         return buffer
 
-    def _add_output(self, name: str, pointee: CType, out: Out) -> int:
+    def _add_output(self, place: _Place, pointee: CType, out: Out) -> int:
         dtype = out.dtype
         if dtype is None:
             if (default := arrays.innermost(pointee).dtype) is None:
@@ -318,7 +297,8 @@ class Binder:
             dtype = jnp.dtype(default)
         role = Role.OUTPUT if out.returned else Role.SCRATCH
         filled = out.fill is not None or poison.enabled.value
-        buffer = self._add(name, role, pointee, out.shape, dtype, filled)
+        cast = f"Name the dtype: jk.{'out' if out.returned else 'scratch'}(like, jnp.{{}})."
+        buffer = self._add(place, role, pointee, out.shape, dtype, filled, cast)
         if out.fill is not None:
             self.operands.append(scalars.fill(out.fill, self._buffers[buffer]))
         elif filled:
@@ -327,22 +307,37 @@ class Binder:
 
     def _add(
         self,
-        name: str,
+        place: _Place,
         role: Role,
         pointee: CType,
         shape: Sequence[int],
         dtype: Any,
         initialised: bool,
+        cast: str,
     ) -> int:
         spec = arrays.storage(shape, dtype)
-        arrays.check_elements(_short(name), pointee, spec)
+        arrays.check_elements(pointee, spec, cast)
+        arrays.check_x64(spec)
+        arrays.check_size(spec)
+        if problem := arrays.misreading(pointee, spec):
+            self._warn(place, problem)
         if arrays.is_key(dtype):
             self._keys[len(self._buffers)] = dtype
-        self._buffers.append(Buffer(name, role, spec.shape, spec.dtype, initialised))
+        self._buffers.append(Buffer(_label(place), role, spec.shape, spec.dtype, initialised))
         return len(self._buffers) - 1
 
 
 _MARKERS = (Out, InOut, Const)
+
+
+def _undeclared_advice(ctype: CType) -> str:
+    if ctype.size not in (1, 2, 4, 8):
+        return "Give the kernel `declarations`."
+    example = ctype.dtype or f"int{8 * ctype.size}"
+    pointer = " jk.const(x) for a pointer to one value," if ctype.size == 8 else ""
+    return (
+        f"Pass a NumPy scalar such as np.{example}(n),{pointer} or give the kernel `declarations`."
+    )
 
 
 def _label(place: _Place) -> str:

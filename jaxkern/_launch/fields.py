@@ -13,7 +13,7 @@ from jaxkern._compile.base import ArrayHint, Hint, ScalarHint
 from jaxkern._errors import ArgumentError
 from jaxkern._launch import arrays
 from jaxkern._launch.arguments import Const, InOut, Out, TensorMap
-from jaxkern._types import Parameter
+from jaxkern._types import MOST_NESTING, Parameter
 
 
 def by_position(
@@ -53,7 +53,7 @@ def as_fields(value: Any) -> Mapping[str, Any] | None:
     return None
 
 
-def hint(value: Any) -> Hint:
+def hint(value: Any, depth: int = 0) -> Hint:
     """What template deduction may know of an argument."""
     if isinstance(value, TensorMap):
         return None
@@ -69,7 +69,9 @@ def hint(value: Any) -> Hint:
         kind = next(kind for kind in (bool, int, float, complex) if isinstance(value, kind))
         return ScalarHint(arrays.dtype_name(jax.dtypes.canonicalize_dtype(kind)), weak=True)
     fields = as_fields(value)
-    return None if fields is None else {name: hint(item) for name, item in fields.items()}
+    if fields is None or depth == MOST_NESTING:
+        return None
+    return {name: hint(item, depth + 1) for name, item in fields.items()}
 
 
 def _array_hint(array: Any, marked: bool = False) -> ArrayHint:

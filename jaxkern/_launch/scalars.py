@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import cmath
+import contextlib
 import enum
 import functools
 from typing import Any
@@ -13,6 +14,7 @@ import numpy as np
 
 from jaxkern._launch.arrays import Mismatch, describe, is_array, is_key
 from jaxkern._launch.binding import Buffer
+from jaxkern._types import CType
 
 
 def as_number(value: Any) -> bool | int | float | complex | None:
@@ -21,14 +23,19 @@ def as_number(value: Any) -> bool | int | float | complex | None:
         value = value.value
     if isinstance(value, np.generic | np.ndarray) and value.ndim == 0:
         value = None if value.dtype.kind in "mM" else value.item()
+    if isinstance(value, np.longdouble):  # Its `item` is itself.
+        value = float(value)
     return value if isinstance(value, int | float | complex) else None
 
 
-def convert(value: Any, dtype: Any, what: str) -> np.ndarray:
-    """A number as a 0-d array of `dtype`. `what` says what wants it, as in "is int"."""
+def convert(value: Any, dtype: Any, what: str, width: int = 0) -> np.ndarray:
+    """A number as a 0-d array of `dtype`, which fits a bit-field if that has a `width`.
+
+    `what` says what wants it, as in "is int".
+    """
     dtype, number = jnp.dtype(dtype), as_number(value)
     if isinstance(number, int) and dtype.kind in "biu":
-        low, high = _range(dtype)
+        low, high = _range(dtype, width)
         if low <= number <= high:
             return np.array(number, dtype)
     got = f"{what}, but got {describe(value)}"
@@ -42,12 +49,14 @@ def convert(value: Any, dtype: Any, what: str) -> np.ndarray:
         return _to_inexact(number, dtype, got)
     if not isinstance(number, int):
         raise Mismatch(f"{got}.\nPass an integer: convert it with int(), or divide with //.")
-    raise Mismatch(f"{got}, which does not fit in {low} to {high}.\nDeclare a wider type.")
+    fix = "Pass a number in that range, or declare a type that holds this one."
+    raise Mismatch(f"{got}, which does not fit in {low} to {high}.\n{fix}")
 
 
 @functools.cache
-def _range(dtype: np.dtype) -> tuple[int, int]:
-    return (0, 1) if dtype == np.bool_ else (np.iinfo(dtype).min, np.iinfo(dtype).max)
+def _range(dtype: np.dtype, width: int) -> tuple[int, int]:
+    bits = 1 if dtype == np.bool_ else min(width or 64, 8 * dtype.itemsize)
+    return (-(2 ** (bits - 1)), 2 ** (bits - 1) - 1) if dtype.kind == "i" else (0, 2**bits - 1)
 
 
 def _to_inexact(number: complex, dtype: np.dtype, got: str) -> np.ndarray:
@@ -66,6 +75,33 @@ def _to_inexact(number: complex, dtype: np.dtype, got: str) -> np.ndarray:
             f"{got}, which does not fit: it would become {narrow}.\nDeclare a wider type."
         )
     return narrow
+
+
+def native_bytes(scalar: Any) -> bytes:
+    """The bytes of a NumPy scalar or 0-d array, as a kernel reads them."""
+    return scalar.astype(scalar.dtype.newbyteorder("=")).tobytes()
+
+
+def foreign(value: Any, ctype: CType) -> bytes:
+    """The bytes for a type that has no dtype, such as a function pointer or `__int128`."""
+    got, number = f"is {ctype.name}, but got {describe(value)}", as_number(value)
+    if "__int128" in ctype.name and "(" not in ctype.name:
+        if isinstance(number, int):
+            with contextlib.suppress(OverflowError):
+                return number.to_bytes(16, "little", signed="unsigned" not in ctype.name)
+        fix = "Pass a Python int that fits it."
+    elif value is None and "::*" not in ctype.name:  # A null pointer to a member is not zero.
+        return bytes(ctype.size)
+    elif "(" in ctype.name:
+        fix = (
+            "A function has no address until its kernel is loaded. Call it by name in the kernel, "
+            "or make it a template argument. None is a null pointer."
+        )
+    else:
+        fix = "No Python value stands for that type: declare a number, a struct or a pointer."
+    if isinstance(value, np.generic) and value.itemsize == ctype.size:  # the bits themselves
+        return native_bytes(value)
+    raise Mismatch(f"{got}.\n{fix}")
 
 
 def check_traced(value: jax.Array, dtype: Any, what: str) -> None:
@@ -95,9 +131,10 @@ def fill(value: Any, buffer: Buffer) -> Any:
     what = f"holds {buffer.dtype} and needs a fill of that type"
     number = as_number(value)
     if not is_array(value) or number is not None:
-        whole = isinstance(number, float) and number.is_integer()
-        integral = whole and not jnp.issubdtype(buffer.dtype, jnp.inexact)
-        return convert(int(value) if integral else value, buffer.dtype, what)
+        is_integer = not jnp.issubdtype(buffer.dtype, jnp.inexact)
+        if is_integer and isinstance(number, float) and number.is_integer():
+            value = int(number)
+        return convert(value, buffer.dtype, what)
     sizes = zip(value.shape[::-1], buffer.shape[::-1], strict=False)
     if value.ndim > len(buffer.shape) or any(size not in (1, full) for size, full in sizes):
         raise Mismatch(
@@ -107,7 +144,15 @@ def fill(value: Any, buffer: Buffer) -> Any:
         check_traced(value, buffer.dtype, what)
     elif not np.can_cast(value.dtype, buffer.dtype, "same_kind"):
         raise Mismatch(f"{what}, but got {describe(value)}.\nCast it with .astype().")
-    elif value.size and not jnp.issubdtype(buffer.dtype, jnp.inexact):
-        for extreme in (value.min(), value.max()):
+    elif value.size and value.dtype != buffer.dtype:
+        for extreme in _extremes(value, buffer.dtype):
             convert(extreme, buffer.dtype, what)
     return value.astype(buffer.dtype)
+
+
+def _extremes(array: np.ndarray, dtype: np.dtype) -> list[Any]:
+    """The numbers of an array that would be the first to overflow `dtype`."""
+    if not jnp.issubdtype(dtype, jnp.inexact):
+        return [array.min(), array.max()]
+    parts = np.abs(np.concatenate([array.real, array.imag], axis=None).astype(np.float64))
+    return [parts.max(initial=1, where=np.isfinite(parts))]

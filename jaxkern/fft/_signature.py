@@ -68,6 +68,6 @@ def _fault(found: Signature) -> str | None:
             "complex type"
         )
     for parameter in parameters:
-        if parameter.ctype.kind is Kind.OPAQUE:
+        if parameter.ctype.kind in (Kind.REFERENCE, Kind.FOREIGN):
             return f"has the parameter `{parameter}`, which is no pointer, number or struct"
     return None
