@@ -17,7 +17,7 @@ from jaxkern._call import meshes
 from jaxkern._compile.base import DType
 from jaxkern._compile.unit import SourceFunction
 from jaxkern._elementwise import instance as instances
-from jaxkern._elementwise import kernel
+from jaxkern._elementwise import kernel, numbers
 from jaxkern._elementwise.hazards import hazard
 from jaxkern._elementwise.instance import Instance, head_of
 from jaxkern._elementwise.primitive import Task, elementwise_p
@@ -39,13 +39,16 @@ def make_op(function: SourceFunction) -> Op:
         )
     signature = _signature(function)
 
-    def value(*args: Any) -> jax.Array:
+    def prepared(args: Sequence[Any]) -> tuple[Instance, list[jax.Array]]:
         arrays = _arrays(function.name, signature, args)
-        return _bind(_instance(function, arrays), arrays, ())[0]
+        return numbers.with_whole(_instance(function, arrays), arrays, args)
+
+    def value(*args: Any) -> jax.Array:
+        return _bind(*prepared(args), ())[0]
 
     def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[jax.Array, Any]:
-        arrays = _arrays(function.name, signature, primals)
-        return _jvp(_instance(function, arrays), arrays, tangents[: len(arrays)])
+        instance, arrays = prepared(primals)
+        return _jvp(instance, arrays, tangents[: len(arrays)])
 
     value.__name__ = value.__qualname__ = function.name.rpartition("::")[2]
     value.__doc__ = f"The device function {function.name}, applied to each element."
@@ -77,7 +80,7 @@ def _arrays(name: str, signature: inspect.Signature, args: Sequence[Any]) -> lis
             raise ArgumentError(
                 f"{name}: `{parameter.name}` takes an array or a number, but got {describe(value)}."
             )
-    arrays = [jnp.asarray(value) for _, value in given]
+    arrays = [jnp.asarray(numbers.placeholder(value)) for _, value in given]
     try:
         rank = len(jnp.broadcast_shapes(*(static_shape(x.shape) for x in arrays)))
     except ValueError:

@@ -94,9 +94,11 @@ def check_arguments(instance: Instance, arrays: Sequence[Any]) -> None:
     for slot, ctype, array in zip(slots, instance.parameters, arrays, strict=False):
         for kind in (jnp.inexact, jnp.complexfloating):
             if jnp.issubdtype(array.dtype, kind) and not jnp.issubdtype(str(ctype.dtype), kind):
+                dtype = jax.dtypes.canonicalize_dtype(jnp.dtype(ctype.dtype))
+                source = f"jnp.real({slot.name})" if array.dtype.kind == "c" else slot.name
                 raise ArgumentError(
                     f"{instance.function.expression}: `{slot.name}` is {ctype.name}, but got "
-                    f"{describe(array)}.\n  Cast it with {slot.name}.astype(jnp.{ctype.dtype})."
+                    f"{describe(array)}.\n  Cast it with jnp.astype({source}, jnp.{dtype})."
                 )
     if jax.dtypes.canonicalize_dtype(instance.dtype) != instance.dtype:
         raise ArgumentError(

@@ -10,8 +10,9 @@ from typing import Any
 import jax
 
 from jaxkern._errors import ArgumentError
-from jaxkern._launch import options, origins
+from jaxkern._launch import options, origins, rounding
 from jaxkern._launch.origins import Origin
+from jaxkern._op.whole import is_whole
 
 _Parameter = inspect.Parameter
 
@@ -64,12 +65,17 @@ class Call:
         self.dynamic = [a for a in self.arguments if not a.static]
         self.static = {a.name: a.value for a in arguments if a.static}
         self.tree: Any
-        paths, self.tree = jax.tree.flatten_with_path(traced(arguments))
+        paths, self.tree = jax.tree.flatten_with_path(traced(arguments), is_leaf=is_whole)
+        self._whole = {i: leaf.number for i, (_, leaf) in enumerate(paths) if is_whole(leaf)}
         self.owners = [path[0].idx for path, _ in paths]  # indices into `dynamic`
         self.leaf_names = [
             self.dynamic[path[0].idx].name + jax.tree_util.keystr(path[1:]) for path, _ in paths
         ]
-        self._options = options.capture()
+        self._options, self._rounding = options.capture(), rounding.capture()
+
+    def restored(self, leaves: Sequence[Any]) -> list[Any]:
+        """The leaves, with the numbers that were kept out of the trace back in their places."""
+        return [self._whole.get(index, leaf) for index, leaf in enumerate(leaves)]
 
     def unflatten(
         self, leaves: Sequence[Any], default: Callable[[Any], Any] = lambda leaf: leaf
@@ -124,7 +130,7 @@ class Call:
         return self._run(function, rule, args, kwargs)
 
     def _run(self, function: Callable[..., Any], rule: str | None, args: Any, kwargs: Any) -> Any:
-        with self._options(), origins.inside(Origin(self.name, rule)):
+        with self._options(), self._rounding(), origins.inside(Origin(self.name, rule)):
             return function(*args, **kwargs)
 
 

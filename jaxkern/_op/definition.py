@@ -36,6 +36,12 @@ class Definition:
         others = rules.reference, rules.fwd, rules.bwd, rules.jvp, *rules.transposes.values()
         return [self.function, *others]
 
+    def static_places(self) -> set[int | str]:
+        """The names of the static arguments, and the positions of those that have one."""
+        parameters = enumerate(self.signature.parameters.values())
+        positional = [(i, p.name) for i, p in parameters if p.kind <= p.POSITIONAL_OR_KEYWORD]
+        return {*self.static_argnames, *(i for i, n in positional if n in self.static_argnames)}
+
     def bind(self, args: Any, kwargs: Any) -> list[Argument]:
         """The arguments of a call."""
         return calls.bind(self.name, self.signature, self.static_argnames, args, kwargs)
@@ -52,9 +58,11 @@ class Definition:
 
     def _on_shard(self, call: Call, leaves: Leaves) -> Any:
         if not self.rules:
-            return call.body(self.function, call.unflatten(leaves))
+            return call.body(self.function, call.unflatten(call.restored(leaves)))
         if self.rules.reference and options.current().use_reference:
-            return call.like_body(self.rules.reference, "reference", call.unflatten(leaves))
+            return call.like_body(
+                self.rules.reference, "reference", call.unflatten(call.restored(leaves))
+            )
         leaves = make_varying(leaves)
         operation = Operation(self.function, self.rules, call, leaves)
         closed_over = closures.constant(operation.body.take_tracers(), self.name)

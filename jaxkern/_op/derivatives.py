@@ -59,7 +59,7 @@ class Operation:
         self.rules, self.call = rules, call
         self.inputs = Layout(call.tree, [jax.typeof(x) for x in leaves], call.leaf_names)
         self.body = Staged(
-            lambda xs: call.body(function, call.unflatten(xs)), leaves, call.leaf_names, call.name
+            lambda xs: call.body(function, self._arguments(xs)), leaves, call.leaf_names, call.name
         )
         self.outputs = Layout.of(self.body.tree, self.body.avals, "output")
 
@@ -276,7 +276,7 @@ class Operation:
     def _fwd_rule(self, operands: Leaves, perturbed: list[bool]) -> tuple[Leaves, Any]:
         assert self.rules.fwd
         if self.rules.vjp_zeros:
-            marked = list(map(CustomVJPPrimal, operands, perturbed))[: len(self.inputs.avals)]
+            marked = list(map(CustomVJPPrimal, self._primals(operands), perturbed))
             values = self.call.unflatten(marked, lambda leaf: CustomVJPPrimal(leaf, False))
         else:
             values = self._arguments(operands)
@@ -301,7 +301,10 @@ class Operation:
         return self.inputs.derivatives(given, "cotangent", origin)
 
     def _arguments(self, operands: Leaves) -> tuple[Any, ...]:
-        return self.call.unflatten(operands[: len(self.inputs.avals)])
+        return self.call.unflatten(self._primals(operands))
+
+    def _primals(self, operands: Leaves) -> Leaves:
+        return self.call.restored(operands[: len(self.inputs.avals)])
 
     def _only(self, mask: list[bool]) -> Leaves:
         """The types of the operands that `mask` picks, and None for the others."""

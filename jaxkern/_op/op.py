@@ -13,7 +13,7 @@ import jax
 from jax.extend import core
 
 from jaxkern._errors import ArgumentError, Error
-from jaxkern._op import closures
+from jaxkern._op import closures, whole
 from jaxkern._op.definition import Definition
 from jaxkern._op.derivatives import Function, Rules
 
@@ -30,7 +30,12 @@ class Op:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
-            return self._call(*args, **kwargs)
+            if whole.are_safe(args) and (not kwargs or whole.are_safe(kwargs.values())):
+                try:
+                    return self._call(*args, **kwargs)
+                except OverflowError:  # A Python int does not fit.
+                    pass
+            return self._carrier(args, kwargs)
         except (TypeError, ValueError) as error:
             if not isinstance(error, Error):
                 _explain(self._definition, args, kwargs)
@@ -125,6 +130,7 @@ class Op:
         # Rules are traced late, when a jitted function can no longer take in outer traced values.
         is_local = definition.rules and closures.hold_tracers(definition.functions())
         self._call = traced if is_local else self._jitted
+        self._carrier = whole.Carrier(definition.name, self._call, definition.static_places())
 
     def _require_callables(self, method: str, *rules: Any) -> None:
         for rule in rules:
@@ -203,7 +209,7 @@ def _explain(definition: Definition, args: Any, kwargs: Any) -> None:
                 ) from None
             continue
         for leaf in jax.tree.leaves(argument.value):
-            if not core.valid_jaxtype(leaf):
+            if not isinstance(leaf, int) and not core.valid_jaxtype(leaf):
                 raise ArgumentError(
                     f"{where} holds {leaf!r}, which is not an array or a number.\n"
                     f"  Name it in jk.op(static_argnames=...)."

@@ -7,6 +7,19 @@ struct alignas(sizeof(_T) * _width) _Run {
   _T _lanes[_width];
 };
 
+// Made from anything, it converts to the `_T` that has these bits.
+template <class _T, unsigned long long... _words>
+struct _Constant {
+  template <class _Any>
+  __device__ explicit _Constant(_Any) {}
+  __device__ operator _T() const {
+    const unsigned long long _bits[] = {_words...};
+    _T _value;
+    memcpy(&_value, _bits, sizeof _value);
+    return _value;
+  }
+};
+
 // Adjacent axes that an input shares with the output. They hold `_size` elements, or all that
 // remain if that is 0, and each is `_period` apart in the output and `_stride` in the input.
 template <unsigned long long _period, unsigned long long _size, unsigned long long _stride>
