@@ -4,13 +4,17 @@ from __future__ import annotations
 
 from typing import Any
 
-from jaxkern.fft._request import Sizes, Store
+from jaxkern.fft._request import Load, Sizes, Store
 
 
 def _over_axes(name: str, a: Any, s: Any, axes: Any, norm: Any, store: Any) -> Any:
     from jaxkern.fft._call import transform
+    from jaxkern.fft._callback import check_offsets
 
-    return transform(name, a, s, axes, norm, store)
+    result = transform(name, a, s, axes, norm, store)
+    if isinstance(a, Load) and a.shape is None and s is not None:
+        check_offsets(name, a, s, axes)
+    return result
 
 
 def _over_axis(name: str, a: Any, n: Any, axis: Any, norm: Any, store: Any) -> Any:

@@ -17,9 +17,11 @@ from jaxkern._launch.arguments import Const, Out, out
 from jaxkern._launch.arrays import describe, is_array
 from jaxkern._launch.bind import Binder
 from jaxkern._launch.binding import Binding, Buffer, Role, Slot
+from jaxkern._launch.device import device
 from jaxkern._launch.fields import by_position, hint
 from jaxkern._types import CType, Kind, Parameter
-from jaxkern.fft._request import Request, Store
+from jaxkern.fft import _cufft_form, _spec
+from jaxkern.fft._request import Load, Request, Store
 from jaxkern.fft._signature import signature
 from jaxkern.fft._transform import Callback, Signature
 
@@ -53,7 +55,24 @@ def bind(
     binder.add_arguments(parameters, [given.get(k) for k in range(len(parameters))], {})
     binding = _only(binder.binding(), found.further)
     _check_roles(found, binding)
+    if found.is_cufft_style:
+        gives_shape = isinstance(request, Load) and request.shape is None
+        _cufft_form.check_pointers(found, function, arch, binding, gives_shape)
     return Callback(binding, function, found), binder
+
+
+def check_offsets(name: str, load: Load, s: Any, axes: Any) -> None:
+    """Warns if a load in cuFFT's form, whose data gives the shape, is resized to `s`."""
+    found = signature(_deduced(load, False), device().arch, False)
+    if not found.is_cufft_style:
+        return
+    further = [found.parameters[position] for position in found.further]
+    values = _cufft_arguments(found, further, load.args, load.kwargs, None)
+    shape = next(v.array.shape for v in values if isinstance(v, Const) and v.array.shape)
+    axes, lengths = _spec.axes_and_lengths(name, shape, s, axes)
+    ordered = tuple(length for _, length in sorted(zip(axes, lengths, strict=True)))
+    spec = _spec.Spec(name, shape, np.dtype(np.float32), ordered, "backward")
+    _cufft_form.check_resize(found, shape, spec.input.shape)
 
 
 def _by_position(

@@ -132,6 +132,12 @@ def axes_and_lengths(name: str, shape: Shape, s: Any, axes: Any) -> tuple[Shape,
         raise BadValue(
             f"jk.fft.{name}: lengths must be positive, but are {s} for an input of shape {shape}."
         )
+    sizes = [*(size for axis, size in enumerate(shape) if axis not in axes), *s]
+    if math.prod(size for size in sizes if isinstance(size, int) and size) * 16 >= 2**63:
+        raise BadValue(
+            f"jk.fft.{name}: the lengths {s} over an input of shape {shape} make 2**59 elements or "
+            "more, which no array can hold. Check both."
+        )
     return axes, s
 
 
