@@ -1,6 +1,7 @@
 """What a launch costs. The tiny kernel is `x + 1` on 1024 floats, and the `scan` has 500 steps of
-8 kernels. The row-dot kernel takes 4096 examples of 8 x 2048 floats, with a vector each. Compile
-times are medians of five, with JAX's caches cleared and the kernel itself already compiled."""
+8 kernels. The row-dot kernel takes 4096 examples of 8 x 2048 floats, with a vector each. `lax.map`
+scales 16 rows of 32 MiB, each of which is copied out of its array and back into one. Compile times
+are medians of five, with JAX's caches cleared and the kernel itself already compiled."""
 
 from __future__ import annotations
 
@@ -59,6 +60,7 @@ def run() -> Iterator[Row]:
         yield from _in_a_scan(x, ours, rivals)
     yield _eager(x, ours)
     yield from _vmapped(sequential=bool(builds))
+    yield _mapped_rows()
     yield _traced_scalar()
     if builds:
         times = _compile_times(x, 256, ours, rivals["jax.ffi by hand"])
@@ -122,6 +124,19 @@ def _vmapped(sequential: bool) -> Iterator[Row]:
         np.testing.assert_array_equal(calls[0](), calls[1]())
         times = race(*calls)
         yield Row("vmap of a row-dot kernel", times[0], name, times[1], target)
+
+
+def _mapped_rows() -> Row:
+    scale = jk.Module(_SCALE).scale
+    xs = jax.random.normal(jax.random.key(0), (16, 2**23))
+
+    def scaled(x: jax.Array) -> jax.Array:
+        return scale(threads=x.size // 4)(x, 1.5, jk.out(x), x.size // 4)
+
+    mapped, vmapped = jax.jit(functools.partial(jax.lax.map, scaled)), jax.jit(jax.vmap(scaled))
+    assert (mapped(xs) == 1.5 * xs).all() and (vmapped(xs) == 1.5 * xs).all()
+    times = race(lambda: mapped(xs), lambda: vmapped(xs))
+    return Row("lax.map over large rows", times[0], "vmap, which copies none", times[1])
 
 
 def _traced_scalar() -> Row:

@@ -1,4 +1,4 @@
-"""Emits the custom call: its buffers as the layout stores them, and the aliases between them."""
+"""Emits the custom call: its buffers as the layout stores them, their aliases and barriers."""
 
 from __future__ import annotations
 
@@ -9,7 +9,9 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.interpreters import mlir
+from jaxlib.mlir.dialects import stablehlo
 
+from jaxkern._call import meshes
 from jaxkern._call.layout import Layout, Shape
 from jaxkern._launch.binding import Binding, Buffer
 
@@ -42,9 +44,27 @@ def custom_call(
     call = jax.ffi.ffi_lowering(
         target, operand_output_aliases=aliases, has_side_effect=binding.returns_nothing
     )
-    operands = _convert(ctx, store, operands, ctx.avals_in, stored_in)
+    operands = _fenced(_convert(ctx, store, operands, ctx.avals_in, stored_in))
+    if meshes.may_be_partitioned(ctx):
+        # XLA gathers an operand after its barrier, and then slices off the padding of uneven
+        # shards. So we gather it, between two barriers: the first keeps its producer sharded.
+        operands = _fenced([meshes.replicated(operand) for operand in operands])
     written = call(ctx.replace(avals_in=stored_in, avals_out=stored_out), *operands, **attributes)
-    return _convert(ctx, restore, written, stored_out, ctx.avals_out)
+    return _convert(ctx, restore, _fenced(written), stored_out, ctx.avals_out)
+
+
+def _fenced(values: Sequence[Any]) -> list[Any]:
+    """Puts each value behind a barrier, so that the handler gets whole arrays.
+
+    On a GPU, XLA fuses a neighbouring slice or update into a custom call, and passes a pointer
+    into the larger array. It checks the slice's size but not its offset, lets a result overlap an
+    operand, and forgets every alias of the call. No buffer can be spared, not even a plain input
+    or output: its offset is not known until XLA has inlined and simplified the whole program.
+
+    A barrier copies nothing itself. Each value has its own, since one over several makes a tuple,
+    which that fusion has a mode to see through, and keeps the results that nobody reads alive.
+    """
+    return [stablehlo.OptimizationBarrierOp([value]).results[0] for value in values]
 
 
 def _with_shape(aval: Any, shape: Shape) -> Any:

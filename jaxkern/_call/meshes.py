@@ -9,6 +9,8 @@ import jax
 import numpy as np
 from jax.core import ShapedArray
 from jax.sharding import ManualAxisType, NamedSharding, PartitionSpec
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import sdy
 
 from jaxkern._errors import ArgumentError
 
@@ -116,6 +118,21 @@ def on_first_device(
         return [jax.numpy.zeros(aval.shape, aval.dtype) for aval in results]
 
     return run
+
+
+def may_be_partitioned(ctx: Any) -> bool:
+    """Whether XLA may split what is being lowered over devices."""
+    axes = ctx.module_context.axis_context
+    if hasattr(axes, "manual_axes"):
+        return set(axes.manual_axes) != set(axes.mesh.axis_names)
+    return getattr(axes, "num_devices", None) != 1
+
+
+def replicated(value: Any) -> Any:
+    """A lowered value, whole on each device. The empty mesh stands for whichever is in use."""
+    axes = ", ".join(["{}"] * value.type.rank)
+    sharding = ir.Attribute.parse(f"#sdy.sharding<mesh<[]>, [{axes}]>")
+    return sdy.ShardingConstraintOp(value, sharding).result
 
 
 def _mesh(avals: Sequence[ShapedArray]) -> Any:

@@ -11,6 +11,7 @@ from typing import Any
 
 from jax.interpreters import mlir
 
+from jaxkern._call import meshes
 from jaxkern._compile.base import INTERPRETER_ARCH
 from jaxkern._errors import CompileError, Error, ToolchainError
 from jaxkern._launch import program
@@ -67,15 +68,11 @@ def _is_export(ctx: Any) -> bool:
 
 def _gains(ctx: Any, transform: Transform) -> bool:
     """Whether generated callbacks save a plain transform a pass, and cost it no partitioning."""
-    spec, axes = transform.spec, ctx.module_context.axis_context
-    if hasattr(axes, "manual_axes"):
-        is_local = set(axes.manual_axes) == set(axes.mesh.axis_names)
-    else:
-        is_local = getattr(axes, "num_devices", None) == 1
+    spec = transform.spec
     is_bare = not spec.inverse and spec.scale == 1 and spec.dtype == spec.input.dtype
     has_pass = not is_bare or spec.shape != spec.input.shape
     can_plan = transform.target.is_local and not _is_export(ctx)
-    return is_local and has_pass and can_plan
+    return has_pass and can_plan and not meshes.may_be_partitioned(ctx)
 
 
 def _target(platform: str | None, transform: Transform) -> Device:
