@@ -1,5 +1,9 @@
-"""Every Python block of the manual runs: a page's blocks in order, in one namespace."""
+"""Every Python block of the manual runs: a page's blocks in order, in one namespace.
 
+A `text` block shows what the nearest code above it prints, and is compared with that.
+"""
+
+import itertools
 import re
 import shlex
 import shutil
@@ -11,26 +15,73 @@ import jax
 import pytest
 
 import jaxkern as jk
+from jaxkern._cli.main import main
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-BLOCK = re.compile(r"^(<!-- gpu -->\n)?```python\n(.*?)^```$", re.M | re.S)
+BLOCK = re.compile(r"^(<!-- gpu -->\n)?```(\w*)\n(.*?)^```$", re.M | re.S)
+
+
+def examples(page):
+    """The page's blocks of code, each with the text shown as its output, or None."""
+    blocks = list(BLOCK.finditer(page.read_text()))
+    for block, following in itertools.zip_longest(blocks, blocks[1:]):
+        if block[2] != "text":
+            yield block, following[3] if following and following[2] == "text" else None
 
 
 @pytest.mark.parametrize(
-    "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.name
+    "page", [page for page in PAGES if "```python" in page.read_text()], ids=lambda page: page.name
 )
-def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
+def test_the_code_of_a_page_runs_and_prints_what_is_shown(page, tmp_path, monkeypatch, capfd):
     monkeypatch.chdir(tmp_path)
     text, namespace = page.read_text(), {"__name__": "__main__"}
-    blocks = list(BLOCK.finditer(text))
+    blocks = [(block, shown) for block, shown in examples(page) if block[2] == "python"]
     assert len(blocks) == text.count("```python")
-    for block in blocks:
-        code = compile("\n" * text.count("\n", 0, block.start(2)) + block[2], str(page), "exec")
-        if not block[1] or jax.default_backend() == "gpu":
-            if "import cupy" in block[2]:
-                pytest.importorskip("cupy")
-            exec(code, namespace)
+    for block, shown in blocks:
+        code = compile("\n" * text.count("\n", 0, block.start(3)) + block[3], str(page), "exec")
+        if block[1] and jax.default_backend() != "gpu":
+            continue
+        if "import cupy" in block[3]:
+            pytest.importorskip("cupy")
+        capfd.readouterr()
+        exec(code, namespace)
+        if shown is not None:
+            assert capfd.readouterr().out == shown
+
+
+KERNELS = """
+__constant__ float weights[4];
+template <class T> __global__ void scale(const T* x, T a, T* y, int n) {
+  if (threadIdx.x < n) y[threadIdx.x] = a * weights[n % 4] * x[threadIdx.x];
+}
+template __global__ void scale<float>(const float*, float, float*, int);
+"""
+COMMANDS = [
+    (block[3], shown)
+    for page in PAGES
+    for block, shown in examples(page)
+    if shown is not None and block[2] == "sh"
+]
+
+
+@pytest.mark.parametrize(("command", "shown"), COMMANDS, ids=[c.strip() for c, _ in COMMANDS])
+def test_a_command_prints_what_is_shown(command, shown, tmp_path, monkeypatch, capfd):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "kernels.cu").write_text(KERNELS)
+    for line in "jaxkern compile kernels.cu --arch sm_90a -o kernels.cubin", command:
+        capfd.readouterr()
+        program, *arguments = shlex.split(line)
+        assert program == "jaxkern" and main(arguments) == 0
+    registers = re.compile(r"registers: \d+")  # Their number depends on the compiler's version.
+    assert registers.sub("", capfd.readouterr().out) == registers.sub("", shown)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_no_output_that_a_page_shows_escapes_comparison(page):
+    compared = [b for b, shown in examples(page) if shown and b[2] in ("python", "sh")]
+    shown = [block for block in BLOCK.finditer(page.read_text()) if block[2] in ("text", "")]
+    assert len(compared) == len(shown) or page.name == "architecture.md"  # which has diagrams
 
 
 OVERRUN = """
