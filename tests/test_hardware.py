@@ -10,11 +10,14 @@ from hardware.corpus import CORPUS
 from hardware.forms import FAMILIES
 from support import gpu_launches
 
+from jaxkern._launch import batching
+
 SEEDS = range(3)
 
 
 @pytest.mark.parametrize("name", CORPUS)
-def test_a_kernel_matches_numpy_and_its_batches_match_a_loop(name, x64):
+def test_a_kernel_matches_numpy_and_its_batches_match_a_loop(name, x64, monkeypatch):
+    monkeypatch.setattr(batching, "BUSY_BLOCKS", 1)  # Packs those that can be packed.
     case = CORPUS[name]
     examples = [case.operands(seed) for seed in SEEDS]
     loop = [case.run(*operands) for operands in examples]
@@ -24,7 +27,7 @@ def test_a_kernel_matches_numpy_and_its_batches_match_a_loop(name, x64):
     expected = [np.stack(arrays) for arrays in zip(*loop, strict=True)]
     launches, results = gpu_launches(jax.vmap(case.run), *stacked)
     case.compare(results, expected)
-    assert launches == (1 if 1 in case.grid() else len(SEEDS))
+    assert launches == 1
 
 
 @pytest.mark.cpu

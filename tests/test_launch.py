@@ -223,11 +223,11 @@ def test_static_scalars_keep_all_their_bits_with_x64_off():
         (np.float32(2), "complex64", 2),
     ],
 )
-def test_a_traced_scalar_converts_as_cpp_would(value, dtype, expected):
+def test_a_traced_scalar_converts_as_cpp_would(value, dtype, expected, both_plans):
     assert jax.jit(lambda v: cu.put(1, 1)(v, jk.out((), dtype)))(value) == expected
 
 
-def test_a_traced_scalar_stays_on_the_device():
+def test_a_traced_scalar_stays_on_the_device(both_plans):
     put = jax.jit(lambda v: cu.put(1, 1)(v * 2, jk.out((), jnp.float32)))
     values = [jnp.float32(1), jnp.float32(4)]
     with jax.transfer_guard("disallow"):

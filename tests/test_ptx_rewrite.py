@@ -7,16 +7,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from folding import folded, rewrite
 from support import gpu_launches, normal
 
 import jaxkern as jk
 from jaxkern._compile import cubin
 from jaxkern._compile.ptxas import assemble
-from jaxkern._ptx import analysis
+from jaxkern._ptx import analysis, passes
+from jaxkern._ptx.parser import parse
 from jaxkern._ptx.passes.batch import Batch
 from jaxkern._ptx.passes.kernel import Unrewritable
 from jaxkern._ptx.passes.scalars import TracedScalar
+from jaxkern._ptx.printer import to_text
 
 # Each kernel stores y[i] = a * x[i] for i below 8, and has the parameters (fields, a).
 SOURCE = r"""
@@ -71,6 +72,10 @@ FIELDS = {
 A = (TracedScalar(1, "float32", "float32"),)
 
 
+def rewrite(ptx, *args, **kwargs):
+    return to_text(passes.rewrite(parse(ptx), *args, **kwargs))
+
+
 def batch_of(name, levels=1):
     return Batch(1, levels, ((0, FIELDS[name][0]), (0, FIELDS[name][1]), (2, 0)))
 
@@ -79,13 +84,10 @@ def batch_of(name, levels=1):
 def test_every_way_of_reading_a_parameter_sees_the_example(name):
     x, a = normal(5, 8), normal(5)
     fields = {"x": x, "y": jk.out(x), **FIELDS[name][2]}
-    by_hand = folded(cu[name], batch_of(name), A)((1, 5), 8)(fields, 0.0, a, 32, 32, 4, 0)
     function = jax.vmap(lambda x, a: cu[name](1, 8)({**fields, "x": x, "y": jk.out(x)}, a))
     launches, by_vmap = gpu_launches(function, x, a)
     assert launches == 1
-    expected = a[:, None] * x
-    np.testing.assert_array_equal(by_hand, expected)
-    np.testing.assert_array_equal(by_vmap, expected)
+    np.testing.assert_array_equal(by_vmap, a[:, None] * x)
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_90a", "sm_100", "sm_120"])
@@ -97,30 +99,23 @@ def test_rewrites_assemble_for_every_architecture(arch):
         assert assemble(ptx, arch, ()).startswith(b"\x7fELF")
 
 
-def test_levels_are_row_major_and_start_at_the_first_example():
-    x, a, y = normal(2, 4, 8), normal(3), np.zeros((2, 3, 4, 8), np.float32)
-    strides = [128, 0, 32, 384, 128, 32, 0, 4, 0]
-    launch = folded(cu.copied, batch_of("copied", 3), A)((1, 17), 8)
-    result = launch({"x": x, "y": jk.inout(y)}, 0.0, a, 3, 4, *strides, 5)
-    y.reshape(-1, 8)[5:22] = (a[:, None, None] * x[:, None]).reshape(-1, 8)[5:22]
-    np.testing.assert_array_equal(result, y)
-
-
-@pytest.mark.parametrize("dimension", range(3))
-def test_the_batch_dimension_is_hidden_from_functions_and_inline_assembly(dimension):
+@pytest.mark.parametrize("grid", [(1, 1, 1), (2, 1, 3), (1, 2, 1), (3, 2, 4)])
+def test_the_batch_is_hidden_from_functions_and_inline_assembly(grid):
     module = jk.Module(r"""
     __device__ __noinline__ uint3 size() { return gridDim; }
-    __global__ void where(uint3* y) {
+    __global__ void where(const int*, uint3* y) {
       uint3 at, n = size();
       asm("mov.u32 %0,%%ctaid.x;mov.u32 %1 , %%ctaid .y ; { .reg .u16 z; mov.u16 z, %%ctaid.z;"
           "cvt.u32.u16 %2, z; }" : "=r"(at.x), "=r"(at.y), "=r"(at.z));
       y += 2 * ((at.z * n.y + at.y) * n.x + at.x);
       y[0] = at, y[1] = n;
     }""")
-    own, grid = (np.insert([2, 3], dimension, size).tolist() for size in (1, 4))
-    launch = folded(module.where, Batch(dimension, 1, ((0, 0),)))(grid, 1)
-    expected = [[index[::-1], own] for index in np.ndindex(*own[::-1])]
-    np.testing.assert_array_equal(launch(jk.out((4, 6, 2, 3)), 144, 0), [expected] * 4)
+    expected = [[index[::-1], grid] for index in np.ndindex(*grid[::-1])]
+    where = jax.vmap(lambda x: module.where(grid, 1)(x, jk.out(np.shape(expected))))
+    for examples in 4, 5000:  # The larger batch is packed.
+        launches, y = gpu_launches(where, jnp.arange(examples))
+        assert launches == 1
+        assert (np.asarray(y) == np.array(expected)).all()
 
 
 def ptx_of(body, parameters=".param .u64 p", directives="", before="", version="8.7"):
@@ -261,7 +256,7 @@ def converted(values, target):
 
 
 @pytest.mark.parametrize("source", INTEGERS + FLOATS + COMPLEX)
-def test_traced_scalars_are_converted_as_in_cpp(source, x64):
+def test_traced_scalars_are_converted_as_in_cpp(source, x64, both_plans):
     targets = INTEGERS * (source in INTEGERS) + FLOATS * (source not in COMPLEX) + COMPLEX
     launch = copier(tuple(targets))(1, 1)
     values = interesting(source)

@@ -76,12 +76,12 @@ def test_omitted_fields_are_zero_in_dataclasses_and_named_tuples():
     assert_array_equal(jax.jit(apply)(x), 2 * x + np.tile([10, 20], 3))
 
 
-def test_pointer_fields_move_under_vmap():
+def test_pointer_fields_move_under_vmap(both_plans):
     x = whole(3, 5, 6)
     assert_array_equal(jax.vmap(jax.vmap(apply))(x), 2 * x + np.tile([10, 20], 3))
 
 
-def test_an_array_of_pointers_indexed_at_run_time_moves_under_vmap():
+def test_an_array_of_pointers_indexed_at_run_time_moves_under_vmap(both_plans):
     def pick(a, b, which):
         return cu.pick(1, 1)({"xs": [a, b, None], "y": jk.out(())}, which)
 
@@ -138,7 +138,7 @@ def test_symbols_change_from_step_to_step():
 
 
 @pytest.mark.parametrize("in_axes", [(0, 0), (0, None), (None, 0)])
-def test_symbols_work_under_vmap(in_axes):
+def test_symbols_work_under_vmap(in_axes, both_plans):
     xs, coefs = whole(4, 8), whole(4, 3)
     args = [full if axis == 0 else full[0] for full, axis in zip((xs, coefs), in_axes, strict=True)]
     ys = jax.vmap(lambda x, coef: poly(x, coef=coef), in_axes)(*args)

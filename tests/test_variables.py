@@ -4,6 +4,7 @@ import concurrent.futures
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 from support import gpu_launches
@@ -80,3 +81,53 @@ def test_a_replayed_graph_resets_variables(name):
 def test_a_cubin_without_ptx_resets_its_variables(name):
     f, x = add_one(jk.load(cu[name].cubin)[name]), jnp.arange(4)
     assert_array_equal(jax.vmap(lambda x: f(jk.const(x)))(x), x + 1)
+
+
+UNFILLED = jk.Module(r"""
+__device__ float set_elsewhere, partly[4];
+namespace ns { __constant__ float weights[4]; }  // weights = {1, 2, 3, 4} on the host
+void upload(const float* host) { cudaMemcpyToSymbol(ns::weights, host, 16); }
+__device__ float never_set;
+__device__ const float table[4] = {1, 2, 3, 4};
+__constant__ float none = 0, zeros[4] = {}, __align__(16) braces[4]{};
+__device__ float zeroed = 0;
+__device__ void set(float value) { set_elsewhere = value; }
+__global__ void prepare(float value) { set(value), zeroed = value; }
+__global__ void fetch(int i, float* y) { *y = set_elsewhere; }
+__global__ void weigh(int i, float* y) { partly[i] = 1, *y = ns::weights[i] + partly[2]; }
+__global__ void look_up(int i, float* y) { *y = table[i] + none + zeros[i] + braces[i] + sinf(i); }
+__global__ void own(int i, float* y) { partly[i] = 5, *y = partly[0] + zeroed + never_set; }
+""")
+
+
+@pytest.mark.parametrize(("kernel", "name"), [("fetch", "set_elsewhere"), ("weigh", "ns::weights")])
+def test_a_variable_that_nothing_fills_is_warned_of(kernel, name):
+    with pytest.warns(
+        UserWarning, match=f'(?s){kernel} reads `{name}`.*symbols={{"{name}"'
+    ) as said:
+        assert UNFILLED[kernel](1, 1)(0, jk.out(())) == 0
+    assert len(said) == 1
+    value = np.full(1 if kernel == "fetch" else 4, 7, np.float32)
+    assert UNFILLED[kernel](1, 1, symbols={name: value})(0, jk.out(())) == 7
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("kernel", "expected"), [("look_up", 1), ("own", 5)])
+def test_an_initialised_variable_or_the_kernel_s_own_is_not_warned_of(kernel, expected):
+    assert UNFILLED[kernel](1, 1)(0, jk.out(())) == expected
+
+
+@pytest.mark.parametrize(
+    "filler",
+    [
+        "__global__ void f(int i) { v[i / 2].x += 1; }",
+        "__global__ void f() { atomicAdd(&v[1].x, 1); }",
+        "__global__ void f() { float2* p = v; p->x = 1; }",
+        "void f(void** at) { cudaGetSymbolAddress(at, v); }",
+    ],
+)
+def test_any_way_of_filling_counts_even_in_another_file(filler):
+    header = "__device__ float2 v[2]; __global__ void k(float* y) { *y = v[1].x; }"
+    module = jk.Module(f'#include "k.cuh"\n{filler}', headers={"k.cuh": header})
+    with pytest.warns(UserWarning, match="k reads `v`"):
+        jax.eval_shape(lambda: module.k(1, 1)(jk.out(())))

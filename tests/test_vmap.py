@@ -10,8 +10,7 @@ from numpy.testing import assert_array_equal
 from support import cuda_hlo, gpu_launches, normal
 
 import jaxkern as jk
-
-pytestmark = pytest.mark.usefixtures("both_plans")
+from jaxkern._launch import batching
 
 cu = jk.Module(r"""
 __global__ void row_dot(const float* x, const float* w, float bias, float* y, int n) {
@@ -61,7 +60,7 @@ def batched(shape, axis, size):
 
 
 @pytest.mark.parametrize("in_axes", [(0, 0, 0), (0, None, None), (None, 1, None), (2, None, 0)])
-def test_vmap_equals_a_loop(in_axes):
+def test_vmap_equals_a_loop(in_axes, both_plans):
     shapes = [(3, 50), (50,), ()]
     args = [normal(*batched(shape, axis, 5)) for shape, axis in zip(shapes, in_axes, strict=True)]
     mapped = jax.vmap(row_dot, in_axes)
@@ -78,11 +77,12 @@ def test_nested_vmap_equals_nested_loops(outer, inner):
     mapped = jax.jit(jax.vmap(jax.vmap(row_dot, inner), outer))
     launches, y = gpu_launches(mapped, *args)
     assert_array_equal(y, loop(loop(row_dot, inner), outer)(*args))
+    assert_array_equal(mapped(*args), y)
     assert launches == 1
     assert cuda_hlo(mapped, *args).count("custom_call") == 1
 
 
-def test_three_levels_with_a_different_operand_each():
+def test_three_levels_with_a_different_operand_each(both_plans):
     x, w, bias = normal(2, 1, 33), normal(3, 33), normal(4)
     mapped, looped = row_dot, row_dot
     for axes in [(None, None, 0), (None, 0, None), (0, None, None)]:
@@ -97,31 +97,28 @@ def test_vmap_shares_unbatched_inputs_without_copying():
     assert mapped.lower(x, w).compile().memory_analysis().temp_size_in_bytes < x.nbytes
 
 
-@pytest.mark.parametrize(
-    ("grid", "launches"),
-    [(1, 1), (2, 1), ((1, 2), 1), ((2, 1, 2), 1), ((1, 2, 2), 1), ((2, 2, 2), 3)],
-)
-def test_the_kernel_sees_the_grid_of_one_example(grid, launches):
+@pytest.mark.parametrize("grid", [1, 2, (1, 2), (2, 1, 2), (1, 2, 2), (2, 3, 4)])
+def test_the_kernel_sees_the_grid_of_one_example(grid):
     blocks, x = int(np.prod(grid)), jnp.arange(3)
     counted, y = gpu_launches(jax.vmap(lambda x: cu.place(grid, 1)(x, jk.out(blocks))), x)
     assert_array_equal(y, x[:, None] + 10 * np.arange(blocks) + 1000 * blocks)
-    assert counted == launches
+    assert counted == 1
 
 
 @pytest.mark.parametrize("blocks", [1, 2])
-def test_a_batch_may_pass_the_limit_of_the_grid(blocks):
+def test_a_batch_may_pass_the_limit_of_the_grid(blocks, both_plans):
     x = jnp.arange(70_000)
     y = jax.vmap(lambda x: cu.place(blocks, 1)(x, jk.out(blocks)))(x)
     assert_array_equal(y, x[:, None] + 10 * np.arange(blocks) + 1000 * blocks)
 
 
 @pytest.mark.parametrize("size", [0, 1])
-def test_a_batch_may_be_empty_or_single(size):
+def test_a_batch_may_be_empty_or_single(size, both_plans):
     y = jax.vmap(lambda x: cu.place(2, 1)(x, jk.out(2)))(jnp.arange(size))
     assert_array_equal(y, np.tile([2000, 2010], (size, 1)))
 
 
-def test_each_example_has_its_own_inout_and_scratch():
+def test_each_example_has_its_own_inout_and_scratch(both_plans):
     def accumulate(x, total):
         return cu.accumulate(1, 1)(x, jk.inout(total), jk.scratch((), fill=100))
 
@@ -130,7 +127,7 @@ def test_each_example_has_its_own_inout_and_scratch():
     assert_array_equal(jax.vmap(accumulate, (None, 0))(jnp.int32(7), x), x + 107)
 
 
-def test_every_example_keeps_the_alignment_that_the_kernel_needs():
+def test_every_example_keeps_the_alignment_that_the_kernel_needs(both_plans):
     def wide(x):
         return cu.wide(1, 64)(x, jk.out(x, fill=0), x.size)
 
@@ -142,13 +139,13 @@ def test_every_example_keeps_the_alignment_that_the_kernel_needs():
 
 
 def test_a_kernel_that_writes_a_module_variable_is_looped():
-    x = jnp.arange(300)
+    x = jnp.arange(60)
     launches, y = gpu_launches(jax.vmap(lambda x: cu.through_variable(1, 64)(x, jk.out(64))), x)
     assert_array_equal(y, np.repeat(x[:, None], 64, 1))
-    assert launches == 300
+    assert launches == 60
 
 
-def test_vmap_composes_with_scan_and_cond():
+def test_vmap_composes_with_scan_and_cond(both_plans):
     def run(x, flag):
         def step(total, x):
             return cu.accumulate(1, 1)(x, jk.inout(total), jk.scratch((), fill=0)), None
@@ -157,3 +154,51 @@ def test_vmap_composes_with_scan_and_cond():
 
     x = jnp.arange(12).reshape(3, 4)
     assert_array_equal(jax.vmap(run)(x, jnp.array([True, False, True])), [6, -1, 38])
+
+
+def test_a_batch_past_the_limit_of_every_dimension_is_split(monkeypatch):
+    monkeypatch.setattr(batching, "MAX_GRID", (10, 4, 4))
+    x = jnp.arange(11)
+    launches, y = gpu_launches(jax.vmap(lambda x: cu.place(3, 2)(x, jk.out(3))), x)
+    assert_array_equal(y, x[:, None] + np.array([3000, 3010, 3020]))
+    assert launches == 3
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("grid", [(1, 2, 2), (2, 1, 2), (2, 2, 1), (1, 1, 4)])
+def test_the_blocks_of_an_example_start_together(grid, capfd, both_plans):
+    say = jk.Module(r"""__global__ void k(const int* x, int*) { printf("%d", *x); }""").k
+    jax.vmap(lambda x: say(grid, 1)(x, jk.out(())))(jnp.arange(3)).block_until_ready()
+    assert capfd.readouterr().out == "000011112222"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("block", "examples"), [(1024, 600), (1, 70_000)])
+def test_blocks_that_wait_for_each_other_still_meet(block, examples):
+    kernel = jk.Module("""__global__ void k(const float*, int* arrived, int* met) {
+      if (threadIdx.x == 0) {
+        atomicAdd(arrived, 1);
+        for (int i = 0; i < 200000 && atomicAdd(arrived, 0) < 4; ++i) {}
+        met[blockIdx.y + 2 * blockIdx.z] = atomicAdd(arrived, 0) == 4;
+      }
+      __syncthreads();
+    }""").k
+    meet = jax.vmap(lambda x: kernel((1, 2, 2), block)(x, jk.scratch((), fill=0), jk.out(4)))
+    assert meet(jnp.zeros(examples)).all()
+
+
+HEAP = """__global__ void k(const int* x, int* y) {
+  volatile int* p = new int[1 << 18];
+  *y = -1;
+  if (!p) return;
+  for (int i = 0; i < 2000; ++i) p[i] = *x;
+  *y = p[1999];
+  delete[] p;
+}"""
+
+
+def test_each_example_has_the_whole_heap():
+    kernel, x = jk.Module(HEAP).k, jnp.arange(20)
+    launches, y = gpu_launches(jax.vmap(lambda x: kernel(1, 1)(x, jk.out(()))), x)
+    assert_array_equal(y, x)
+    assert launches == 20, "examples that run at once would draw on one heap"

@@ -95,7 +95,7 @@ def _text(result: nvrtc.Result) -> str:
 
 
 def _relocated(program: Program, ptx: str) -> tuple[str, tuple[tuple[str, str], ...]]:
-    """The PTX without this machine's folders in its file names, and the user's files it names."""
+    """The PTX without this machine's folders in its file names, and the user's files."""
     texts = {file.name: file.text for file in program.scan.files}
     used = []
 
@@ -107,7 +107,10 @@ def _relocated(program: Program, ptx: str) -> tuple[str, tuple[tuple[str, str], 
             name = "<cuda>/" + match[2].rpartition("/")[2]
         return f'{match[1]}"{name}"'
 
-    return re.sub(r'^(\s*\.file\s+\d+\s+)"(.*)".*', rename, ptx, flags=re.MULTILINE), tuple(used)
+    ptx = re.sub(r'^(\s*\.file\s+\d+\s+)"(.*)".*', rename, ptx, flags=re.MULTILINE)
+    # These show a launch whether other code fills a variable that its kernel reads.
+    fillers = (item for item in texts.items() if re.search("__global__|Symbol", item[1]))
+    return ptx, tuple(dict([*used, *fillers]).items())
 
 
 def _signature(

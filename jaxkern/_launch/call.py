@@ -13,7 +13,7 @@ from jaxkern._call import meshes
 from jaxkern._call.primitive import apply
 from jaxkern._compile.base import Function
 from jaxkern._errors import LaunchError
-from jaxkern._launch import limits, origins
+from jaxkern._launch import limits, origins, variables
 from jaxkern._launch.arguments import TensorMap
 from jaxkern._launch.attributes import Settings
 from jaxkern._launch.bind import Binder
@@ -96,5 +96,6 @@ def _check_written(name: str, shape: Geometry, binding: Binding, target: Device)
 
 
 def _apply(launch: Launch, values: Sequence[jax.Array]) -> Sequence[jax.Array]:
+    variables.warn_of_unfilled(launch.compiled)  # Here it costs a repeated launch nothing.
     bind = functools.partial(launch_p.bind, launch=launch)
     return apply(bind, launch.compiled.name, launch.binding, values, 0 in launch.geometry.grid)

@@ -12,11 +12,12 @@ from jaxkern._launch.program import Program
 from jaxkern._record import record
 
 VERSION = 2
+_LOOP = -1
 _INPUT, _UNINITIALISED, _INITIALISED = range(3)
 
 
 def encode(launch: Launch, program: Program, layout: Layout, image_key: str) -> bytes:
-    shape, binding = launch.geometry, launch.binding
+    shape, fold, binding = program.geometry, program.fold, launch.binding
     return record(
         VERSION,
         launch.compiled.name,
@@ -31,13 +32,12 @@ def encode(launch: Launch, program: Program, layout: Layout, image_key: str) -> 
         list(launch.settings),
         list(program.parameters),
         list(layout.batch),
-        program.batch_dimension,
+        fold.dimension if fold else _LOOP,
         buffers(binding, layout),
         list(program.slots),
         list(binding.symbols),
         [(d.slot, d.data_type, d.swizzle, list(d.dims), list(d.box)) for d in binding.descriptors],
-        program.examples_per_launch,
-        1,
+        (fold.examples_per_launch, fold.pack) if fold else (1, 1),
         list(program.written),
         program.stack,
         launch.rehearsed,

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import contextlib
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from jaxkern._call.layout import Layout
 from jaxkern._compile.base import INTERPRETER_ARCH, Compiled
 from jaxkern._errors import ArgumentError, CompileError, Error
-from jaxkern._launch import limits, stack, variables
+from jaxkern._launch import batching, limits, stack, variables
+from jaxkern._launch.batching import Fold
 from jaxkern._launch.binding import Slot
 from jaxkern._launch.device import Device, device, real_arch
-from jaxkern._launch.geometry import Dim3
+from jaxkern._launch.geometry import Geometry
 from jaxkern._launch.launch import Launch
 from jaxkern._ptx import analysis
 from jaxkern._ptx.ir import Module
@@ -23,19 +24,17 @@ from jaxkern._ptx.passes.kernel import Unrewritable
 from jaxkern._ptx.passes.scalars import TracedScalar
 from jaxkern._ptx.printer import to_text
 
-LOOP = -1
-
 
 @dataclass(frozen=True)
 class Program:
-    """An image, with the parameters and pointer slots of the kernel in it."""
+    """An image, with the parameters and pointer slots of the kernel in it, and its real sizes."""
 
     image: bytes
     symbol: str
     parameters: tuple[bytes, ...]
     slots: tuple[Slot, ...]
-    batch_dimension: int = LOOP
-    examples_per_launch: int = 1
+    geometry: Geometry
+    fold: Fold | None = None  # None for a launch an example
     written: tuple[str, ...] = ()  # the variables that the handler resets before each launch
     stack: int = 0
 
@@ -93,31 +92,57 @@ def alignments(launch: Launch, compiled: Compiled) -> list[int]:
 
 def for_cpu(launch: Launch, compiled: Compiled) -> Program:
     """The interpreter loops over a batch, so that each example sees only its own memory."""
-    return Program(_image(launch, compiled), compiled.symbol, *_with_scalars(launch))
+    return _single(launch, compiled)
 
 
 def for_gpu(launch: Launch, compiled: Compiled, layout: Layout) -> Program:
     """In a rehearsal `compiled` is the interpreter's, and only the image's form differs."""
-    parameters, slots = _with_scalars(launch)
+    reserved = stack.needed(compiled)
+    if layout.examples > 1:
+        try:
+            return replace(_batched(launch, compiled, layout), stack=reserved)
+        except Unrewritable as reason:
+            batching.warn_of_loop(launch, layout.examples, reason)
+    return replace(_single(launch, compiled), written=variables.written(compiled), stack=reserved)
+
+
+def _single(launch: Launch, compiled: Compiled) -> Program:
+    """The program for one example at a time."""
     if compiled.pointer:
         from jaxkern._launch.pointers import pointer_image
 
-        return Program(pointer_image(compiled), "", parameters, slots, stack=stack.asked())
-    written, reserved = variables.written(compiled), stack.needed(compiled)
-    dimension = LOOP if written else _batch_dimension(launch, compiled, layout)
-    if dimension != LOOP:
-        moving = [slot for slot in slots if any(layout.strides[slot.buffer])]
-        pointers = tuple((slot.parameter, slot.offset) for slot in moving)
-        strides = [stride for slot in moving for stride in layout.strides[slot.buffer]]
-        more = tuple(struct.pack("<q", value) for value in (*layout.batch[1:], *strides, 0))
-        with contextlib.suppress(Unrewritable):
-            image = _image(launch, compiled, Batch(dimension, len(layout.batch), pointers))
-            most = limits.MAX_GRID[dimension]
-            return Program(
-                image, compiled.symbol, parameters + more, slots, dimension, most, (), reserved
-            )
+        return Program(pointer_image(compiled), "", *_with_scalars(launch), launch.geometry)
     image = _image(launch, compiled)
-    return Program(image, compiled.symbol, parameters, slots, LOOP, 1, written, reserved)
+    return Program(image, compiled.symbol, *_with_scalars(launch), launch.geometry)
+
+
+def _batched(launch: Launch, compiled: Compiled, layout: Layout) -> Program:
+    batching.check_foldable(launch, compiled, layout)
+    if packed := batching.packed(launch, compiled, layout.examples):
+        with contextlib.suppress(Unrewritable):
+            return _folded(launch, compiled, layout, packed)
+    fold = batching.fold(launch, layout.examples)
+    program = _folded(launch, compiled, layout, fold)
+    too_large = Unrewritable("the batch has more blocks than a grid can", "Use a smaller grid.")
+    batching.warn_of_loop(launch, -(-layout.examples // fold.examples_per_launch), too_large)
+    return program
+
+
+def _folded(launch: Launch, compiled: Compiled, layout: Layout, fold: Fold) -> Program:
+    parameters, slots = _with_scalars(launch)
+    moving = [slot for slot in slots if any(layout.strides[slot.buffer])]
+    pointers = tuple((slot.parameter, slot.offset) for slot in moving)
+    shape, each = launch.geometry, fold.footprint
+    sizes = shape.grid, shape.cluster or (1, 1, 1)
+    batch = Batch(fold.dimension, len(layout.batch), pointers, *sizes, fold.pack, each)
+    values = [*layout.batch[1:], *(n for slot in moving for n in layout.strides[slot.buffer])]
+    shape = replace(shape, grid=fold.grid)
+    if each:
+        values.append(layout.examples)
+        block = (fold.pack * each.width, 1, 1)
+        shape = replace(shape, block=block, shared=fold.pack * each.dynamic_stride)
+    parameters += tuple(struct.pack("<q", value) for value in (*values, 0))
+    return Program(_image(launch, compiled, batch), compiled.symbol, parameters, slots, shape, fold)
 
 
 def _with_scalars(launch: Launch) -> tuple[tuple[bytes, ...], tuple[Slot, ...]]:
@@ -126,26 +151,6 @@ def _with_scalars(launch: Launch) -> tuple[tuple[bytes, ...], tuple[Slot, ...]]:
     pointers = enumerate(binding.scalars, start=len(binding.parameters))
     slots = tuple(Slot(scalar.buffer, parameter, 0) for parameter, scalar in pointers)
     return binding.parameters + (bytes(8),) * len(slots), binding.slots + slots
-
-
-def _batch_dimension(launch: Launch, compiled: Compiled, layout: Layout) -> int:
-    binding = launch.binding
-    loops = (
-        layout.examples == 1
-        or compiled.ptx is None
-        or launch.geometry.cooperative
-        or any(any(layout.strides[symbol.buffer]) for symbol in binding.symbols)
-        or any(any(layout.strides[each.slot.buffer]) for each in binding.descriptors)
-    )
-    return LOOP if loops else _free_dimension(launch.geometry.grid, layout.examples)
-
-
-def _free_dimension(grid: Dim3, examples: int) -> int:
-    """The slowest free dimension keeps an example's blocks together; only x is long."""
-    free = [dimension for dimension, size in enumerate(grid) if size == 1]
-    if 0 in free and (len(free) == 3 or examples > limits.MAX_GRID[-1]):
-        return 0
-    return max(free, default=LOOP)
 
 
 def _image(launch: Launch, compiled: Compiled, batch: Batch | None = None) -> bytes:

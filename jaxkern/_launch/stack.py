@@ -26,6 +26,8 @@ def asked() -> int:
 
 def needed(compiled: Compiled) -> int:
     """The bytes to reserve for each thread, or 0 to leave that to the driver."""
+    if compiled.pointer:  # Its code cannot be seen.
+        return asked()
     if not _is_unbounded(compiled):
         return 0
     if not asked():

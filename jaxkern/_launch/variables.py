@@ -2,9 +2,14 @@
 
 from __future__ import annotations
 
+import warnings
+
 from jaxkern._compile.base import Compiled
-from jaxkern._compile.mangling import demangle
+from jaxkern._compile.mangling import demangle, is_internal
 from jaxkern._ptx import analysis
+from jaxkern._ptx.parser import outline
+from jaxkern._ptx.variables import declared
+from jaxkern._source.fills import is_filled
 
 _ANY = ("*",)
 # Where there is no PTX to read, only names tell what is never written: strings, tables of the
@@ -16,7 +21,9 @@ _LIBRARIES = ("cuda::", "thrust::", "cub::")
 def written(compiled: Compiled) -> tuple[str, ...]:
     """The symbols of the variables that the kernel may write, where "*" stands for any."""
     if compiled.ptx is not None:
-        return _ANY if analysis.writes_variables(compiled.ptx, compiled.symbol) else ()
+        names = analysis.writes_variables(compiled.ptx, compiled.symbol)
+        # ptxas renames a variable that is declared inside a function.
+        return tuple(sorted(names)) if names <= outline(compiled.ptx).variables.keys() else _ANY
     if compiled.cubin is None or b".nv.global" not in compiled.cubin:  # the sections' names
         return ()
     from jaxkern._compile import cubin
@@ -28,3 +35,31 @@ def written(compiled: Compiled) -> tuple[str, ...]:
 def _is_constant(symbol: str, size: int) -> bool:
     name = demangle(symbol).base
     return name.startswith(_CONSTANTS) or (size == 1 and name.startswith(_LIBRARIES))
+
+
+def warn_of_unfilled(compiled: Compiled) -> None:
+    """Warns of each variable that would stay zero here, where in CUDA other code fills it."""
+    if compiled.ptx is None:
+        return
+    given = {variable.symbol for variable in compiled.variables}
+    empty = {
+        variable.name: variable
+        for variable in declared((), outline(compiled.ptx).variables.values())
+        if not (variable.initializer or variable.linkage == "extern" or variable.name in given)
+        and not variable.type.endswith("ref")  # of a texture, a surface or a sampler
+        and not is_internal(variable.name)
+    }
+    if not empty:
+        return
+    source = ";".join(text for _, text in compiled.sources)
+    for symbol in analysis.input_variables(compiled.ptx, compiled.symbol):
+        name = demangle(symbol)
+        word = name.base.rpartition("::")[2]
+        # Without the source, nothing shows that the host leaves it alone.
+        if symbol in empty and (not source or is_filled(source, word, bool(empty[symbol].shape))):
+            warnings.warn(
+                f"{compiled.name} reads `{name}`, which has no initialiser, so it finds zeros: a "
+                "launch never sees what host code or another kernel stored in a variable.\n"
+                f'  Give each launch its value, with symbols={{"{name}": array}}.',
+                stacklevel=1,
+            )

@@ -17,6 +17,7 @@ def parse(text: str) -> Module:
     return _ModuleReader(text, skims=False).read()
 
 
+@functools.lru_cache(maxsize=4)
 def outline(text: str) -> Module:
     """The module's declarations alone. Instructions are skipped unread, so bodies are empty."""
     return _ModuleReader(text, skims=True).read()

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from jaxkern._ptx.ir import Module
 from jaxkern._ptx.passes.batch import Batch, fold_batch
 from jaxkern._ptx.passes.kernel import fit_registers, isolate
+from jaxkern._ptx.passes.pack import pack_blocks
 from jaxkern._ptx.passes.scalars import TracedScalar, load_scalars
 from jaxkern._ptx.verify import verified
 
@@ -24,4 +25,6 @@ def rewrite(
         module = verified(load_scalars(module, symbol, scalars))
     if batch:
         module = verified(fold_batch(module, symbol, batch))
+    if batch and batch.footprint:
+        return verified(pack_blocks(module, symbol, batch.footprint, batch.pack))
     return fit_registers(module, symbol, max_threads) if max_threads else module

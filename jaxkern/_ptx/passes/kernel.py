@@ -12,6 +12,10 @@ _MAX_REGISTERS = 255  # For one thread.
 class Unrewritable(Error):
     """A pass would change what the kernel means, or cannot be done."""
 
+    def __init__(self, reason: str, advice: str = "") -> None:
+        super().__init__(reason)
+        self.advice = advice
+
 
 def isolate(module: Module, symbol: str) -> Module:
     """Drops the other kernels, unless debug information or an address refers to them.
