@@ -11,7 +11,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -21,13 +21,9 @@ class NeedsWhole(Exception):
     """Asks the op that is being called to keep its doubles out of the trace."""
 
 
-class _State(NamedTuple):
-    # The size of the largest of NumPy's doubles. They leave no mark, as Python's do by a weak type.
-    largest: int = 0
-    can_retry: bool = False
-
-
-_state = jax.make_user_context(default_value=_State())
+# The size of the largest of NumPy's doubles, which leave no mark as Python's do by a weak type; and
+# whether an op is there to catch `NeedsWhole`.
+_state = jax.make_user_context(default_value=(0, False))
 
 WARNING = (
     "may have got a float64 that JAX has already rounded to float32.\n"
@@ -37,13 +33,13 @@ WARNING = (
 
 def watching(largest: int, can_retry: bool) -> contextlib.AbstractContextManager[object]:
     """The context in which an op traces doubles. With `can_retry`, it catches `NeedsWhole`."""
-    outer = _state.value
-    return _state(_State(max(largest, outer.largest), can_retry or outer.can_retry))
+    outer_largest, outer_can_retry = _state.value
+    return _state((max(largest, outer_largest), can_retry or outer_can_retry))
 
 
 def capture() -> Callable[[], contextlib.AbstractContextManager[object]]:
     """Gives the context for an op's rules, which may be traced after its call has returned."""
-    return functools.partial(watching, _state.value.largest, False)
+    return functools.partial(watching, _state.value[0], False)
 
 
 def is_suspect(value: Any, dtype: Any) -> bool:
@@ -51,9 +47,9 @@ def is_suspect(value: Any, dtype: Any) -> bool:
     is_wide = jnp.dtype(dtype) in (jnp.float64, jnp.complex128)
     if not is_wide or value.dtype not in (jnp.float32, jnp.complex64):
         return False
-    state = _state.value
-    most = max(state.largest, 1 if jax.typeof(value).weak_type else 0)
+    largest, can_retry = _state.value
+    most = max(largest, 1 if jax.typeof(value).weak_type else 0)
     suspect = isinstance(value.size, int) and 0 < value.size <= most
-    if suspect and state.can_retry:
+    if suspect and can_retry:
         raise NeedsWhole
     return suspect

@@ -30,7 +30,7 @@ class Op:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
-            if whole.are_safe(args) and (not kwargs or whole.are_safe(kwargs.values())):
+            if not kwargs and self._carrier.safe.issuperset(map(type, args)):
                 try:
                     return self._call(*args, **kwargs)
                 except OverflowError:  # A Python int does not fit.

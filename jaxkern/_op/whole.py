@@ -7,9 +7,8 @@ done for an integer that does not fit, and for floats once a launch has asked fo
 from __future__ import annotations
 
 import dataclasses
-import functools
 import warnings
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import jax
@@ -18,6 +17,7 @@ import numpy as np
 from jaxkern._launch import rounding
 from jaxkern._launch.arrays import describe, needs_x64
 
+_INEXACT = (float, complex)  # NumPy's 64-bit scalars are subclasses.
 _SINGLE = np.finfo(np.float32)
 _TINY, _HUGE = float(_SINGLE.smallest_subnormal), float(_SINGLE.max)
 
@@ -43,17 +43,6 @@ def zero_like(number: Any) -> Any:
     return next(kind() for kind in (int, float, complex) if isinstance(number, kind))
 
 
-@functools.cache
-def _is_safe(kind: type) -> bool:
-    """JAX raises OverflowError for an int that does not fit."""
-    return kind in (int, bool, str) or issubclass(kind, jax.Array | jax.core.Tracer)
-
-
-def are_safe(values: Iterable[Any]) -> bool:
-    """A quick test that JAX narrows none of them in silence."""
-    return all(map(_is_safe, map(type, values)))
-
-
 class Carrier:
     """Calls the jitted `function` of the op `name`. `static` has both positions and names."""
 
@@ -62,28 +51,52 @@ class Carrier:
     ) -> None:
         self._name, self._function, self._static = name, function, static
         self._needs_doubles = False
+        # The types that JAX never narrows in silence. Those of its arrays join as they are met.
+        self.safe: set[type] = {int, bool, str, type(None)}
 
     def __call__(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
+        """Leaves the arguments as they are if it can: this runs at every eager call."""
+        leaves = jax.tree_util.tree_leaves((args, kwargs))
+        largest, has_doubles = 0, False
+        for leaf in leaves:
+            if type(leaf) in self.safe:
+                continue
+            if isinstance(leaf, jax.Array):
+                self.safe.add(type(leaf))
+            elif not _is_in_range(leaf):
+                return self._carefully(args, kwargs)
+            elif _is_double(leaf):
+                largest, has_doubles = max(largest, getattr(leaf, "size", 0)), True
+        try:
+            if not has_doubles:
+                return self._function(*args, **kwargs)
+            if not self._needs_doubles:
+                with rounding.watching(largest, can_retry=True):
+                    return self._function(*args, **kwargs)
+        except rounding.NeedsWhole:
+            if not has_doubles:  # It is for an op that has called this one.
+                raise
+            self._needs_doubles = True
+        except OverflowError:  # A Python int does not fit.
+            pass
+        return self._carefully(args, kwargs)
+
+    def _carefully(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         given: dict[Any, Any] = {**dict(enumerate(args)), **kwargs}
         names = [name for name in given if name not in self._static]
         leaves, tree = jax.tree.flatten([given[name] for name in names])
 
         def call(wrapped: list[Any]) -> Any:
             values = given | dict(zip(names, jax.tree.unflatten(tree, wrapped), strict=True))
-            return self._function(
-                *map(values.get, range(len(args))), **{k: values[k] for k in kwargs}
-            )
+            keywords = {name: values[name] for name in kwargs}
+            return self._function(*map(values.get, range(len(args))), **keywords)
 
-        leaves = [x if isinstance(x, jax.Array) else self._kept(x) for x in leaves]
+        leaves = [self._kept(leaf) for leaf in leaves]
         doubles = [leaf for leaf in leaves if _is_double(leaf)]
-        if not doubles:
-            return call(leaves)
         from_numpy = [x for x in doubles if isinstance(x, np.ndarray | np.generic)]
-        if not self._needs_doubles:
+        if doubles and not self._needs_doubles:
             try:
-                with rounding.watching(
-                    max((x.size for x in from_numpy), default=0), can_retry=True
-                ):
+                with rounding.watching(max((x.size for x in from_numpy), default=0), True):
                     return call(leaves)
             except rounding.NeedsWhole:
                 self._needs_doubles = True
@@ -113,9 +126,9 @@ def _wrapped(leaf: Any) -> Whole:
 
 def _is_double(leaf: Any) -> bool:
     """Whether it is a float on the host that JAX would round."""
-    if isinstance(leaf, np.ndarray):
-        return leaf.dtype.kind in "fc" and needs_x64(leaf.dtype)
-    return isinstance(leaf, float | complex) and not jax.enable_x64.value
+    if isinstance(leaf, _INEXACT):
+        return not jax.enable_x64.value
+    return isinstance(leaf, np.ndarray) and leaf.dtype.kind in "fc" and needs_x64(leaf.dtype)
 
 
 def _is_in_range(leaf: Any) -> bool:
