@@ -8,7 +8,7 @@ import hashlib
 from dataclasses import dataclass, field, fields
 
 MOST_NESTING = 64
-"""How deep structs, unions and base classes may lie in a parameter."""
+"""How deep structs, unions, base classes and arrays of them may lie in a parameter."""
 
 
 class Kind(enum.Enum):

@@ -209,8 +209,8 @@ def test_a_numpy_fill_that_would_become_infinite_is_refused():
         parts.nested(1, 1)(None, jk.out(2, "float16", fill=np.array([np.inf, -1e6])))
 
 
-def nested(kind, members, depth):
-    levels = "".join(f"{kind} S{i + 1} {{ S{i} {members}; }};" for i in range(depth - 1))
+def nested(depth):
+    levels = "".join(f"struct S{i + 1} {{ S{i} a; }};" for i in range(depth - 1))
     body = f"*y = p{'.a' * depth};"
     kernel = f"__global__ void k(S{depth - 1} p, int* y) {{ {body} }}"
     value = 7
@@ -219,10 +219,16 @@ def nested(kind, members, depth):
     return jk.Module(f"struct S0 {{ int a; }}; {levels} {kernel}").k(1, 1)(value, jk.out(()))
 
 
+def test_a_function_goes_by_template_argument_as_the_error_advises():
+    cu = jk.Module("""__device__ int twice(int v) { return 2 * v; }
+        template <int (*f)(int)> __global__ void k(int* y) { *y = f(4); }""")
+    assert cu.k["twice"](1, 1)(jk.out(())) == 8
+
+
 def test_structs_nest_64_deep():
-    assert nested("struct", "a", 64) == 7
+    assert nested(64) == 7
     with pytest.raises(jk.CompileError, match=r"S64 nests.*more than 64 deep"):
-        nested("struct", "a", 65)
+        nested(65)
 
 
 torch = jk.Module(r"""

@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-import dataclasses
 import re
 from collections.abc import Iterator, Mapping
 
-from jaxkern._compile import cache, nvrtc, probe, storage, tile
+from jaxkern._compile import cache, nvrtc, probe, signature, storage, tile
 from jaxkern._compile.base import INTERPRETER_ARCH, Compiled
 from jaxkern._compile.program import Program, errors_in, is_in_request
 from jaxkern._compile.source import Source, depends_on_target
-from jaxkern._errors import CompileError
 from jaxkern._source.tokens import split
-from jaxkern._types import CType, Kind, Parameter, Variable
+from jaxkern._types import CType, Parameter, Variable
 
 _NEWER_TARGETS = ("90a", "100a")
 # Complaints about what only a newer target has mention one of these.
@@ -51,13 +49,15 @@ def _build(program: Program, name: str, expression: str, variables: Mapping[str,
         name=expression,
         symbol=symbol,
         arch=program.arch,
-        signature=_signature(program, name, target, probe.read_types(types)[1:]),
+        signature=signature.parameters(program, name, target, probe.read_types(types)[1:]),
         ptx=ptx,
         cubin=result.outputs.get("CUBIN"),
         log=program.log(result),
         sources=sources,
         variables=tuple(
-            Variable(variable, address, probe.read_types(answer)[0])
+            Variable(
+                variable, address, signature.variable_type(program, variables[variable], answer)
+            )
             for variable, address, answer in zip(
                 variables, answers[::2], answers[1::2], strict=True
             )
@@ -80,10 +80,10 @@ def tile_kernel(source: Source, arch: str, name: str, expression: str) -> Compil
         cubin, warnings = None, ""
         if not arch.startswith("compute"):
             cubin, warnings = tile.assemble(assembler, result.outputs["TileIR"], arch, expression)
-        signature = _named(program, name, probe.read_types(answer)[1:])
+        parameters = _named(program, name, probe.read_types(answer)[1:])
         log = f"{program.log(result)}\n{warnings}".strip()
         return storage.dumps(
-            Compiled(expression, symbol, arch, signature, None, cubin, log, tile=True)
+            Compiled(expression, symbol, arch, parameters, None, cubin, log, tile=True)
         )
 
     entry = program.entry_name(expression, "kernel", tile.identity(assembler))
@@ -111,32 +111,6 @@ def _relocated(program: Program, ptx: str) -> tuple[str, tuple[tuple[str, str], 
     # These show a launch whether other code fills a variable that its kernel reads.
     fillers = (item for item in texts.items() if re.search("__global__|Symbol", item[1]))
     return ptx, tuple(dict([*used, *fillers]).items())
-
-
-def _signature(
-    program: Program, name: str, expression: str, types: list[CType]
-) -> tuple[Parameter, ...]:
-    """Plain names are read from the text. Any others, and layouts, take a debug compilation."""
-    names = program.scan.parameter_names(name)
-    has_struct = any(ctype.kind is Kind.STRUCT for ctype in types)
-    if names is not None and len(names) == len(types) and not has_struct:
-        return tuple(map(Parameter, names, types))
-    from jaxkern._compile import dwarf
-
-    result = program.run([expression], ["PTX"], ["--device-debug"])
-    if not result.ok:
-        raise program.failure(result, f"compile {expression} with debug information")
-    described = dwarf.parameters(_text(result), result.names[0])
-    if [ctype.size for _, ctype in described] != [ctype.size for ctype in types]:
-        raise CompileError(
-            f"The parameters of {expression} have other sizes when it is compiled with -G, which "
-            "jaxkern does to read their layout. Keep them independent of __CUDACC_DEBUG__."
-        )
-    names = [name for name, _ in described]
-    return tuple(
-        Parameter(name * (names.count(name) == 1), dataclasses.replace(ctype, fields=full.fields))
-        for ctype, (name, full) in zip(types, described, strict=True)
-    )
 
 
 def _advise(program: Program, result: nvrtc.Result, expression: str) -> Iterator[str]:

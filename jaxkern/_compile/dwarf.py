@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import re
 from collections import Counter
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from jaxkern._compile import probe
@@ -15,10 +16,16 @@ from jaxkern._types import MOST_NESTING, CType, Field, Kind
 # Tags, attributes and forms, by their numbers in the DWARF standard.
 _ARRAY, _CLASS, _ENUM, _PARAMETER, _MEMBER, _POINTER, _STRUCT = 0x1, 0x2, 0x4, 0x5, 0xD, 0xF, 0x13
 _SUBROUTINE, _TYPEDEF, _UNION, _INHERITANCE, _CONST, _FUNCTION = 0x15, 0x16, 0x17, 0x1C, 0x26, 0x2E
-_REFERENCE, _VOLATILE, _RESTRICT, _RVALUE_REFERENCE = 0x10, 0x35, 0x37, 0x42
+_REFERENCE, _VARIABLE, _VOLATILE, _RESTRICT, _RVALUE_REFERENCE = 0x10, 0x34, 0x35, 0x37, 0x42
 _NAME, _SIZE, _BITS, _VALUE, _COUNT, _OFFSET = 0x3, 0xB, 0xD, 0x1C, 0x37, 0x38
 _BIT_OFFSET, _TYPE, _LINKAGE_NAME = 0xC, 0x49, 0x2007
 _RECORDS = (_STRUCT, _CLASS, _UNION)
+_WRAPPERS = {
+    _CONST: probe.const,
+    _POINTER: probe.pointer_to,
+    _REFERENCE: probe.reference_to,
+    _RVALUE_REFERENCE: probe.reference_to,
+}
 _FIXED_FORMS = {0x1: 8, 0x5: 2, 0x6: 4, 0x7: 8, 0xB: 1, 0xC: 1, 0x10: 4, 0x13: 4, 0x17: 4, 0x19: 0}
 _BLOCK_FORMS = {0x3: 2, 0x4: 4, 0xA: 1}
 _STRING_FORM, _SIGNED_FORM, _UNSIGNED_FORM = 0x8, 0xD, 0xF
@@ -93,18 +100,23 @@ def _entries(ptx: str) -> dict[int, _Entry]:
     return entries
 
 
-def parameters(ptx: str, symbol: str) -> list[tuple[str, CType]]:
-    """The name and the type, with the fields of structs, of each parameter of a function."""
+def parameters(
+    ptx: str, symbol: str, ask: Callable[[dict[int, tuple[int, str]]], Mapping[int, CType]]
+) -> list[tuple[str, CType]]:
+    """The name and the type, with the fields of structs, of each parameter of a function.
+
+    An enum's underlying type is not recorded. So `ask` gets a parameter and a path into it for
+    each enum among the fields, and gives the types of those that it can.
+    """
     try:
         entries = _entries(ptx)
         functions = (e for e in entries.values() if e.tag == _FUNCTION)
         function = next(e for e in functions if e.values.get(_LINKAGE_NAME) == symbol)
-        types = _Types(entries)
-        return [
-            (entry.values.get(_NAME, ""), types.of(entry, by_value=True))
-            for entry in function.children
-            if entry.tag == _PARAMETER
-        ]
+        types = _Types(entries, {})
+        found = types.parameters(function)
+        if types.enum_paths:
+            found = _Types(entries, ask(types.enum_paths)).parameters(function)
+        return found
     except (LookupError, ValueError, StopIteration) as error:
         raise CompileError(
             f"NVRTC's debug information does not describe the parameters of {symbol} ({error!r}). "
@@ -112,44 +124,77 @@ def parameters(ptx: str, symbol: str) -> list[tuple[str, CType]]:
         ) from None
 
 
+def variable(ptx: str, symbol: str) -> CType | None:
+    """The type of a variable, without the fields of structs, or None if it is not described."""
+    entries = _entries(ptx)
+    for entry in entries.values():
+        if entry.tag == _VARIABLE and entry.values.get(_LINKAGE_NAME) == symbol:
+            return _Types(entries, {}).of(entry, by_value=False)
+    return None
+
+
 class _Types:
     """Reads each struct once, however many members have it as their type."""
 
-    def __init__(self, entries: dict[int, _Entry]) -> None:
-        self.entries = entries
+    def __init__(self, entries: dict[int, _Entry], enums: Mapping[int, CType]) -> None:
+        self.entries, self._enums = entries, enums
+        self.enum_paths: dict[int, tuple[int, str]] = {}
+        self._parameter, self._path = 0, ""  # of the field that is being read
         self._records: dict[int, CType] = {}
         self._heights: dict[int, int] = {}  # the levels of each record, its own among them
         self._open: list[int] = []  # the records that are being read, outermost first
+        self._depth = 0  # their levels, with the axes of arrays between them
+
+    def parameters(self, function: _Entry) -> list[tuple[str, CType]]:
+        found = []
+        for index, entry in enumerate(e for e in function.children if e.tag == _PARAMETER):
+            self._parameter, self._path = index, ""
+            found.append((entry.values.get(_NAME, ""), self.of(entry, by_value=True)))
+        return found
 
     def of(self, owner: _Entry, by_value: bool) -> CType:
         """The type that `owner` refers to."""
-        if _TYPE not in owner.values:
-            return CType("void", Kind.VOID)
-        key = owner.values[_TYPE]
-        entry = self.entries[key]
-        if entry.tag in (_TYPEDEF, _VOLATILE, _RESTRICT):
-            return self.of(entry, by_value)
-        if entry.tag == _CONST:
-            return probe.const(self.of(entry, by_value))
-        if entry.tag == _POINTER:
-            return probe.pointer_to(self.of(entry, by_value=False))
-        if entry.tag in (_REFERENCE, _RVALUE_REFERENCE):
-            return probe.reference_to(self.of(entry, by_value=False))
-        if entry.tag == _ARRAY:
-            ctype = self.of(entry, by_value)
-            for extent in reversed(entry.children):
+        layers, key = self._unwrapped(owner)
+        by_value = by_value and all(layer.tag in (_CONST, _ARRAY) for layer in layers)
+        axes = sum(len(layer.children) for layer in layers)
+        self._path += "[0]" * axes
+        if key is None:
+            ctype = CType("void", Kind.VOID)
+        elif self.entries[key].tag in _RECORDS:
+            ctype = self._record(key, axes) if by_value else self._pointee(key)
+        else:
+            ctype = self._plain(key)
+            if ctype.kind is Kind.ENUM and by_value and self._path:
+                self.enum_paths.setdefault(key, (self._parameter, self._path))
+        for layer in reversed(layers):
+            if layer.tag in _WRAPPERS:
+                ctype = _WRAPPERS[layer.tag](ctype)
+            for extent in reversed(layer.children):
                 ctype = probe.array_of(ctype, extent.values.get(_COUNT, 0))
-            return ctype
-        if entry.tag in _RECORDS:
-            return self._record(key) if by_value else self._pointee(key)
-        return self._plain(key)
+        return ctype
+
+    def _unwrapped(self, owner: _Entry) -> tuple[list[_Entry], int | None]:
+        """The const, pointer and array layers of a type, and what they wrap. None is void."""
+        layers = []
+        while (key := owner.values.get(_TYPE)) is not None:
+            owner = self.entries[key]
+            if owner.tag in (_ARRAY, *_WRAPPERS):
+                layers.append(owner)
+            elif owner.tag not in (_TYPEDEF, _VOLATILE, _RESTRICT):
+                break
+        return layers, key
 
     def _plain(self, key: int) -> CType:
         """A type that has no parts."""
         entry = self.entries[key]
         name, size = entry.values.get(_NAME, "<unnamed>"), entry.values.get(_SIZE, 0)
         if entry.tag == _ENUM:
-            # The underlying type is not recorded. Either sign gives an enumerator the same bits.
+            # The path may have led to a namesake in a derived class.
+            if (asked := self._enums.get(key)) and (asked.kind, asked.size) == (Kind.ENUM, size):
+                return dataclasses.replace(
+                    asked, name=asked.name.removeprefix("const "), const=False
+                )
+            # Otherwise a guess will do, since either sign gives an enumerator the same bits.
             values = [child.values[_VALUE] for child in entry.children]
             is_narrow = size < 4 and min(values, default=0) >= 0  # mostly flags, which are unsigned
             sign = "u" * (is_narrow or max(values, default=0) >= 2 ** (8 * size - 1))
@@ -194,20 +239,22 @@ class _Types:
                 queue += [member.values[_TYPE] for member in _members(entry)]
         return numbers.popitem()[1] if len(numbers) == 1 and None not in numbers else None
 
-    def _record(self, key: int) -> CType:
-        """A record by value."""
-        if len(self._open) + self._heights.setdefault(key, 1) > MOST_NESTING:
+    def _record(self, key: int, axes: int) -> CType:
+        """A record by value, in an array that has so many `axes`."""
+        if self._depth + axes + self._heights.setdefault(key, 1) > MOST_NESTING:
             outermost = self.entries[self._open[0]].values.get(_NAME, "A parameter")
             raise CompileError(
-                f"{outermost} nests structs, unions and base classes more than {MOST_NESTING} "
+                f"{outermost} nests structs, unions, bases and arrays more than {MOST_NESTING} "
                 "deep.\n  Flatten it, or take it through a pointer."
             )
         if key not in self._records:
             self._open.append(key)
+            self._depth += axes + 1
             self._records[key] = self._with_fields(self.entries[key])
+            self._depth -= axes + 1
             self._open.pop()
         for outer in self._open[-1:]:
-            self._heights[outer] = max(self._heights[outer], 1 + self._heights[key])
+            self._heights[outer] = max(self._heights[outer], 1 + axes + self._heights[key])
         return self._records[key]
 
     def _with_fields(self, entry: _Entry) -> CType:
@@ -246,8 +293,11 @@ class _Types:
             entry = self.entries[first.values[_TYPE]]
 
     def _field(self, member: _Entry) -> Field:
-        values = member.values
-        name, offset, ctype = values.get(_NAME, ""), values[_OFFSET], self.of(member, by_value=True)
+        values, outer = member.values, self._path
+        name, offset = values.get(_NAME, ""), values[_OFFSET]
+        if name and not name.startswith(("__b_", "__v_")):
+            self._path += f".{name}"
+        ctype, self._path = self.of(member, by_value=True), outer
         if isinstance(offset, bytes):
             offset = _Bytes(offset, 1).leb128()
         if _BITS not in values:
@@ -255,7 +305,15 @@ class _Types:
         # It is counted from the top of a word, and is negative if a packed field runs past that.
         from_top = (values[_BIT_OFFSET] + 2**63) % 2**64 - 2**63
         start = 8 * (offset + values[_SIZE]) - from_top - values[_BITS]
+        # An enumerator may need the bit that would be the sign, as in `enum {a, b, c, d} e : 2`.
+        enumerators = self._enumerators(member)
+        if enumerators and min(enumerators) >= 0 and max(enumerators) >> values[_BITS] - 1:
+            ctype = dataclasses.replace(ctype, dtype=f"uint{8 * ctype.size}")
         return Field(name, start // 8, ctype, values[_BITS], start % 8)
+
+    def _enumerators(self, member: _Entry) -> list[int]:
+        _, key = self._unwrapped(member)
+        return [child.values[_VALUE] for child in self.entries[key].children] if key else []
 
 
 def _members(record: _Entry) -> list[_Entry]:

@@ -28,6 +28,11 @@ def variable_type(variable: str) -> str:
     return _describe(f"__jk::__types<decltype({variable})>")
 
 
+def trivial_parameters(kernel: str) -> str:
+    """Asks which parameters of a kernel have no constructor and no default initialiser."""
+    return f"&__jk::__answer<decltype(__jk::__trivial({kernel}))>"
+
+
 def _describe(what: str) -> str:
     return f"&__jk::__answer<__jk::__describe<{what}>>"
 
@@ -39,6 +44,11 @@ def constant(name: str) -> str:
 
 def _words(answer: str) -> list[int]:
     return [int(digits) for digits in re.findall(r"L[ym](\d+)E", answer)]
+
+
+def read_flags(answer: str) -> list[bool]:
+    """The answer to `trivial_parameters`."""
+    return list(map(bool, _words(answer)))
 
 
 def read_constant(answer: str) -> bool | int | float:

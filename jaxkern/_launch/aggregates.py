@@ -43,7 +43,8 @@ def members(ctype: CType, value: Any, warn: Warn) -> list[tuple[Field, Any]]:
 def omitted(ctype: CType, given: Sequence[tuple[Field, Any]]) -> list[str]:
     """The fields that have no value, and share no memory with one that has."""
     taken = {bit for field, _ in given for bit in field.bits}
-    return [f"`{field.name}`" for field in ctype.fields if taken.isdisjoint(field.bits)]
+    fields = (field for field in ctype.fields if field.name != "__vptr")  # the compiler's own
+    return [f"`{field.name}`" for field in fields if taken.isdisjoint(field.bits)]
 
 
 def elements(ctype: CType, value: Any, warn: Warn) -> Any:

@@ -73,6 +73,10 @@ template <class... _Ts> struct __types {
 // Picks the kernel among the functions of its name, such as CUDA's own `norm`.
 template <class... _Ts> __device__ auto __pick(void (*__kernel)(_Ts...)) -> void (*)(_Ts...);
 
+// Which of a kernel's parameters have no constructor and no default initialiser.
+template <class... _Ts>
+__device__ auto __trivial(void (*)(_Ts...)) -> __list<__is_trivially_constructible(_Ts)...>*;
+
 // The result type of a function, then its parameters.
 template <class _Fn> struct __function;
 template <class _Fn> struct __function<_Fn*> : __function<_Fn> {};
