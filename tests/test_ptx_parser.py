@@ -85,7 +85,7 @@ def test_module_level_declarations_are_read():
     assert module.aliases == {"other": "half"}
     assert module.items[-1].name == ".debug_str"
     assert {name: (v.size, v.initializer) for name, v in module.variables.items()} == {
-        "table": (24, (1, -2, 0, 16, 8, 3)),
+        "table": (24, (1, -2, 16, 8, 3)),
         "pair": (8, (Float(0x3F800000, 32), double(-0.5))),
         "pointers": (24, (Reference("table", 4, True), Reference("half"))),
         "packed": (2, (Reference("table", 0, True, 0), 0x12)),

@@ -18,6 +18,7 @@ from jaxkern._ptx.ir import (
     Register,
     Targets,
     Variable,
+    Vector,
     fresh,
 )
 from jaxkern._ptx.opcodes import Effect, effect
@@ -25,9 +26,11 @@ from jaxkern._ptx.operands import named, read_operand
 from jaxkern._ptx.tokens import IDENTIFIER, Tokens
 
 _POSITION = r"\d{1,10}\s++\d{1,10}\s++\d{1,10}\b"
-# Nearly every statement is a label, a `.loc` or an instruction, so these bypass the tokens.
+# Nearly every statement is a register, a label, a `.loc` or an instruction, so these bypass the
+# tokens.
 _COMMON = rf"""\s*+(?:
-    (?P<label>{IDENTIFIER})\s*+:
+    \.reg\s*+\.(?P<type>pred|[bsuf](?:16|32|64))\s++(?P<register>{IDENTIFIER})\s*+;
+  | (?P<label>{IDENTIFIER})\s*+:
   | \.loc\s++(?P<position>{_POSITION})
       (?:\s*+,\s*+function_name\s++(?P<function>[\w$.]++(?:\s*+\+\s*+\d++)?))?
       (?:\s*+,\s*+inlined_at\s++(?P<caller>{_POSITION}))?
@@ -43,6 +46,9 @@ _SIMPLE_OPERAND = re.compile(
     )\s*+""",
     re.VERBOSE | re.ASCII,
 )
+_SIMPLE_VECTOR = re.compile(r"\s*+\{([^{}]*+)\}\s*+")
+_COMMA = re.compile(r",(?![^{}]{0,1024}+\})")  # outside a vector
+_MAX_FAMILY = 1024
 _TABLES = (".branchtargets", ".calltargets", ".callprototype")
 
 
@@ -54,13 +60,16 @@ class _Scope(dict[str, Operand]):
         self.depth: int = parent.depth + 1 if parent is not None else 0
         self.variables = variables  # of the whole function
         self.names: dict[str, Register | Name] = {}
-        self.families: dict[str, tuple[Variable, int]] = {}
+        self.families: dict[str, tuple[str, int]] = {}
         self.labels: dict[str, str] = {}  # as written, and as they end up
 
     def __missing__(self, text: str) -> Operand:
         match = _SIMPLE_OPERAND.fullmatch(text)
         if match is None:
-            raise KeyError(text)
+            vector = _SIMPLE_VECTOR.fullmatch(text)
+            if vector is None:
+                raise KeyError(text)
+            return Vector(tuple(map(self.__getitem__, vector[1].split(","))))
         name, selector, number, single, base, offset = match.groups()
         operand: Operand
         if name:
@@ -74,14 +83,21 @@ class _Scope(dict[str, Operand]):
         self[text] = operand
         return operand
 
-    def declare(self, variable: Variable, is_parameter: bool = False) -> Register | Name:
-        written = variable.name
-        if self.parent is not None:
-            variable = variable._replace(name=fresh(written))
-        if variable.space != "reg" and not is_parameter:
-            self.variables.append(variable)
-        found = self.names[written] = variable.operand
+    def declare_register(self, name: str, kind: str) -> Register:
+        found = self.names[name] = Register(name if self.parent is None else fresh(name), kind)
         return found
+
+    def declare(self, variable: Variable, family: int | None) -> None:
+        operand = variable.operand
+        if not isinstance(operand, Register):
+            names = [variable.name + str(i) for i in range(family)] if family else [variable.name]
+            for name in names:
+                self.names[name] = Name(name if self.parent is None else fresh(name))
+                self.variables.append(variable._replace(name=self.names[name].name))
+        elif family is None:
+            self.declare_register(*operand)
+        else:
+            self.families[operand.name] = operand.type, family
 
     def resolve(self, name: str) -> Register | Name:
         """Labels may be used before they are declared, so they are resolved last."""
@@ -90,11 +106,11 @@ class _Scope(dict[str, Operand]):
             if name in scope.names:
                 return scope.names[name]
             if scope.families and (kind := scope._family_of(name)):
-                return scope.declare(Variable(name, *kind[1:]))
+                return scope.declare_register(name, kind)
             scope = scope.parent
         return Name(name)
 
-    def _family_of(self, name: str) -> Variable | None:
+    def _family_of(self, name: str) -> str | None:
         for cut in range(min(len(name) - len(name.rstrip("0123456789")), 10), 0, -1):
             family = self.families.get(name[:-cut])
             if family is not None and int(name[-cut:]) < family[1]:
@@ -116,7 +132,7 @@ class BodyReader:
         self.variables: list[Variable] = []
         self.root = _Scope(None, self.variables)
         for parameter in head.results + head.parameters:
-            self.root.declare(parameter, is_parameter=True)
+            self.root.names[parameter.name] = parameter.operand
         self.blocks: list[tuple[_Scope, str, list[Instruction], list[str]]] = []
         self.is_open = False  # whether the last block takes more instructions
         self.pragmas: tuple[str, ...] = ()  # for the next instruction
@@ -137,15 +153,17 @@ class BodyReader:
                 position = tokens.consumed
                 continue
             position = match.end()
-            if match["label"]:
+            if match["opcode"]:
+                if not skims:
+                    self._instruction(match, scope)
+            elif match["register"]:
+                scope.clear()
+                scope.declare_register(*match.group("register", "type"))
+            elif match["label"]:
                 tokens.seek(position)
                 self._labelled(scope, match["label"])
                 position = tokens.consumed
-            elif skims:
-                continue
-            elif match["opcode"]:
-                self._instruction(match, scope)
-            else:
+            elif not skims:
                 self._locate(*match.group("position", "function", "caller"))
         return self._function()
 
@@ -162,10 +180,9 @@ class BodyReader:
         if declarations.starts_variable(tokens):
             scope.clear()  # What it has read may mean something else from here on.
             for variable, family in declarations.read_variables(tokens, linkage):
-                if family is None:
-                    scope.declare(variable)
-                else:
-                    scope.families[variable.name] = variable, family
+                if variable.space != "reg" and (family or 0) > _MAX_FAMILY:
+                    tokens.fail(f"a family of variables may have {_MAX_FAMILY} members")
+                scope.declare(variable, family)
         elif strings := declarations.read_pragma(tokens):
             if strings == ("nounroll",) and not self._open()[2]:
                 self._open()[3].extend(strings)
@@ -206,8 +223,9 @@ class BodyReader:
     def _instruction(self, match: re.Match[str], scope: _Scope) -> None:
         negation, predicate, spelling, text = match.group("negation", "guard", "opcode", "operands")
         opcode, modifiers, ends_block = _split(spelling)
+        items = _COMMA.split(text) if "{" in text else text.split(",")
         try:
-            operands = tuple(map(scope.__getitem__, text.split(","))) if text else ()
+            operands = tuple(map(scope.__getitem__, items)) if text else ()
         except KeyError:
             operands = self._operands(scope, *match.span("operands"), opcode == "call")
         guard = named(scope.resolve(predicate), negation) if predicate else None

@@ -12,7 +12,6 @@ SPACES = frozenset((".reg", ".param", ".local", ".shared", ".global", ".const"))
 _LANES = {".v2": 2, ".v4": 4, ".v8": 8}
 _DECIMAL = re.compile(r"\s*(?:0|[1-9]\d{0,17})\s*", re.ASCII)
 _DIGITS = re.compile(r"\{([\d\s,]*+)\}", re.ASCII)
-_MAX_PADDING = 1024  # Zeros that one short row of a nested initialiser may stand for.
 
 
 def starts_variable(tokens: Tokens) -> bool:
@@ -137,41 +136,29 @@ def _declarator(tokens: Tokens, kind: Variable) -> Variable:
             tokens.fail(f"`{name[:40]}` has a negative size")
         tokens.check_depth(len(shape))
         tokens.expect("]")
-    values: list[Value] = []
-    if tokens.accept("="):
-        if kind.type.endswith("ref"):
-            start = tokens.start
-            tokens.skip_past("}")
-            kind = kind._replace(sampler=tokens.since(start))
-        else:
-            values = _initializer(tokens, shape + [kind.lanes] * (kind.lanes > 1))
-        if shape[:1] == [0]:
-            shape[0] = -(-len(values) // max(math.prod(shape[1:]) * kind.lanes, 1))
-        if len(values) > math.prod(shape) * kind.lanes:
-            tokens.fail(f"`{name[:40]}` has more initial values than elements")
+    if not tokens.accept("="):
+        return kind._replace(name=name, shape=tuple(shape))
+    start = tokens.start
+    if kind.type.endswith("ref"):
+        tokens.skip_past("}")
+        return kind._replace(name=name, shape=tuple(shape), sampler=tokens.since(start))
+    values, rows = _initializer(tokens)
+    if shape[:1] == [0]:
+        shape[0] = max(rows, -(-len(values) // max(math.prod(shape[1:]) * kind.lanes, 1)))
+    if len(values) > math.prod(shape) * kind.lanes:
+        tokens.fail(f"`{name[:40]}` has more initial values than elements")
     return kind._replace(name=name, shape=tuple(shape), initializer=tuple(values))
 
 
-def _initializer(tokens: Tokens, shape: list[int]) -> list[Value]:
+def _initializer(tokens: Tokens, depth: int = 0) -> tuple[list[Value], int]:
+    """The values, and the number of rows in braces. ptxas does not pad a short row."""
+    tokens.check_depth(depth)
     if tokens.token != "{":
-        return [read_value(tokens)]
-    if not shape:
-        return list(tokens.enclosed("{", lambda: read_value(tokens), "}"))
-    if len(shape) == 1 and (table := _DIGITS.match(tokens.text, tokens.start)):
+        return [read_value(tokens)], 0
+    if table := _DIGITS.match(tokens.text, tokens.start):
         items = table[1].split(",")
         if all(map(_DECIMAL.fullmatch, set(items))):
             tokens.seek(table.end())
-            return list(map(int, items))
-    values: list[Value] = []
-    row = math.prod(shape[1:])
-
-    def item() -> None:
-        if tokens.token == "{" and row:
-            padding = -len(values) % row
-            if padding > _MAX_PADDING:
-                tokens.fail(f"a row of the initialiser leaves out more than {_MAX_PADDING} values")
-            values.extend([0] * padding)
-        values.extend(_initializer(tokens, shape[1:]))
-
-    tokens.enclosed("{", item, "}")
-    return values
+            return list(map(int, items)), 0
+    rows = tokens.enclosed("{", lambda: (tokens.token, _initializer(tokens, depth + 1)[0]), "}")
+    return [value for _, row in rows for value in row], sum(first == "{" for first, _ in rows)

@@ -25,18 +25,17 @@ are hexadecimal, and an operand is one of:
 from __future__ import annotations
 
 import functools
-import posixpath
 from collections.abc import Iterable
 
 from jaxkern import _native  # type: ignore[attr-defined]
 from jaxkern._errors import CompileError
 from jaxkern._ptx import ir
 from jaxkern._ptx.initializers import initial_bytes, readable_name
+from jaxkern._ptx.lines import SourceLines
 from jaxkern._record import record
 
 _VERSION = 1
 _MASK = 2**64 - 1
-_QUOTED = 160  # characters of a line
 _OPAQUE = ("texref", "samplerref", "surfref")
 # Cooperative groups of several warps keep their state in shared memory that the driver zeroes.
 _RESERVED = ir.Variable(
@@ -63,7 +62,7 @@ class _Linker:
 
     def __init__(self, module: ir.Module, kernel: ir.Function, sources: dict[str, str]) -> None:
         self.module = module
-        self.sources = {name: text.split("\n") for name, text in sources.items()}
+        self.lines = SourceLines(module, sources)
         self.places: dict[tuple[str, int, str], int] = {("", 0, ""): 0}
         self.variables = list(kernel.parameters)
         self.functions = [kernel]
@@ -80,17 +79,8 @@ class _Linker:
         return record(_VERSION, list(self.places), counts, *variables, *functions)
 
     def place(self, location: ir.Location | None) -> int:
-        """The innermost line in the user's files, or without those the outermost of any."""
-        while location is not None:
-            file = self.module.files.get(location.file, "")
-            lines = self.sources.get(file)
-            if location.line and (lines or not (self.sources or location.inlined_at)):
-                text = "".join((lines or [])[location.line - 1 : location.line]).strip()
-                quoted = text[:_QUOTED].encode(errors="replace").decode()
-                place = posixpath.basename(file), location.line, quoted
-                return self.places.setdefault(place, len(self.places))
-            location = location.inlined_at
-        return 0
+        line = self.lines.find(location)
+        return self.places.setdefault(line, len(self.places)) if line else 0
 
     def symbol(self, name: str) -> str:
         """The operand for a name that no function declares."""

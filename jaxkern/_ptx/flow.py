@@ -3,11 +3,12 @@
 import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jaxkern._ptx import ir, opcodes
 
 Key = ir.Register | str  # A register, or any other name without its offset.
+_FLAT = (ir.Register, ir.Name, ir.Float, int, bool, str, type(None))  # Other operands have parts.
 
 
 def keys(operand: ir.Operand | None) -> Iterator[Key]:
@@ -17,10 +18,10 @@ def keys(operand: ir.Operand | None) -> Iterator[Key]:
 def names(function: ir.Function) -> set[str]:
     """The names in the function's operands and tables, special registers too."""
     found = {name for t in function.tables if isinstance(t, ir.Targets) for name in t.names}
-    for instruction in function.instructions:
-        for operand in instruction.operands:
-            if isinstance(operand, tuple) and not isinstance(operand, ir.Register):
-                found.update([x.name for x in ir.leaves(operand) if isinstance(x, ir.Name)])
+    pending: list[Any] = [x for each in function.instructions for x in each.operands]
+    while pending:
+        found.update([x.name for x in pending if type(x) is ir.Name])
+        pending = [part for x in pending if type(x) not in _FLAT for part in x]
     return found
 
 
@@ -88,9 +89,9 @@ class Flow:
             operands = instruction.operands
             for position in range(opcodes.first_source(instruction), len(operands)):
                 operand = operands[position]
-                if isinstance(operand, ir.Register):
+                if type(operand) is ir.Register:
                     self.uses[operand].append(Use(instruction, position))
-                elif isinstance(operand, tuple):
+                elif type(operand) not in (int, ir.Float):
                     for key in keys(operand):
                         self.uses[key].append(Use(instruction, position))
 

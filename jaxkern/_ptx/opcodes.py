@@ -44,8 +44,9 @@ class Opcode(NamedTuple):
 
 
 _E = Effect
+_PLAIN = Opcode(True)
 _GROUPS = {
-    Opcode(True): """
+    _PLAIN: """
         abs add and bfe bfi bfind bmsk brev clmad clz cnot copysign cos createpolicy cvt cvta div
         dp2a dp4a ex2 fma fns getctarank isspacep istypep lg2 lop3 mad mad24 mapa max min mov mul
         mul24 neg not or popc prmt rcp rem rsqrt sad selp set setp shf shl shr sin slct sqrt sub
@@ -114,7 +115,10 @@ def has_result(instruction: Instruction) -> bool:
 
 def first_source(instruction: Instruction) -> int:
     """The position of the first operand that is read."""
-    if not has_result(instruction) or describe(instruction).updates:
+    opcode = describe(instruction)
+    if opcode is _PLAIN and instruction.operands and type(instruction.operands[0]) is Register:
+        return 1
+    if opcode.updates or not has_result(instruction):
         return 0
     return 0 if isinstance(instruction.operands[0], Modified) else 1  # `v.x` keeps the rest of `v`.
 

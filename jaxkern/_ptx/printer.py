@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from jaxkern._ptx import ir
 
@@ -31,7 +32,7 @@ def instruction_text(instruction: ir.Instruction) -> str:
 class _Printer:
     def __init__(self) -> None:
         self.numbered: dict[str, str] = {}
-        self.registers: dict[ir.Register, str] = {}  # of the function that is being printed
+        self.registers: dict[Any, str] = {}  # of the function that is being printed
         self.locations: dict[tuple[int, ...], ir.Location] = {}
 
     def name(self, name: str) -> str:
@@ -153,13 +154,13 @@ class _Printer:
         return f"{guard}{instruction.spelling} {self._list(instruction.operands)}".rstrip()
 
     def _list(self, operands: Sequence[ir.Operand]) -> str:
-        return ", ".join([self.operand(operand) for operand in operands])
+        known = self.registers  # Most operands are registers that have been seen.
+        return ", ".join([known.get(x) or self.operand(x) for x in operands])
 
     def operand(self, operand: ir.Operand) -> str:
-        if isinstance(operand, ir.Register):  # By far the commonest.
-            text = self.registers.get(operand)
-            return text or self.registers.setdefault(operand, self.name(operand.name))
         match operand:
+            case ir.Register():
+                return self.registers.setdefault(operand, self.name(operand.name))
             case int():
                 return str(operand)
             case ir.Float(bits, width):
