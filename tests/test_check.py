@@ -164,3 +164,61 @@ def test_a_sum_that_cancels_may_differ_from_the_reference_by_rounding_alone():
     jk.op(in_order, reference=jnp.sum).check(centred)
     with pytest.raises(AssertionError, match="differs from the reference"):
         jk.op(lambda x: in_order(x) + 0.01, reference=jnp.sum).check(centred)
+
+
+PARTS = jk.Module(r"""
+template <class T> __global__ void copy(const float* x, T* y) { y[threadIdx.x] = x[threadIdx.x]; }
+__global__ void larger(const float* x, float* y) { y[threadIdx.x] = fmaxf(y[threadIdx.x], x[0]); }
+__global__ void smaller(const float* x, float* y) { y[threadIdx.x] = fminf(y[threadIdx.x], x[0]); }
+__global__ void count(const float* x, int* y) { atomicAdd(y + threadIdx.x, 1); }
+__global__ void staged(const float* x, float* y) {
+  __shared__ float stage[4];
+  if (threadIdx.x < 3) stage[threadIdx.x] = x[threadIdx.x];
+  __syncthreads();
+  y[threadIdx.x] = 2 * stage[threadIdx.x];
+}
+__global__ void logarithm(const float* x, float* y) { y[threadIdx.x] = logf(x[threadIdx.x]); }
+""")
+
+
+def copy(x, threads=4, dtype=np.float32):
+    return PARTS.copy(1, threads)(x, jk.out(4, dtype))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: copy(x, 3),
+        lambda x: copy(x, 3, np.int32),
+        lambda x: copy(x, 3, np.bool_),
+        lambda x: PARTS.larger(1, 4)(x, jk.out(x)),
+        lambda x: PARTS.smaller(1, 4)(x, jk.out(x)),
+        lambda x: PARTS.count(1, 4)(x, jk.out(4)),
+        pytest.param(lambda x: PARTS.staged(1, 4)(x, jk.out(x)), marks=pytest.mark.cpu),
+    ],
+    ids=["float", "int", "bool", "maximum", "minimum", "sum", "shared"],
+)
+def test_an_output_that_was_not_written_fails(function):
+    with pytest.raises(AssertionError, match=r"`output` of op .* holds poison in [14] of 4"):
+        jk.op(function).check(w)
+
+
+def test_a_reference_s_nan_does_not_excuse_an_unwritten_element():
+    op = jk.op(lambda x: copy(x, 3), reference=lambda x: x)
+    with pytest.raises(AssertionError, match=r"holds poison .* index \[3\]"):
+        op.check(np.float32([1, 2, 3, np.nan]))
+
+
+def test_a_derivative_that_was_not_written_fails_where_the_reference_s_is_nan():
+    values = np.float32([1, 2, 3, -1])
+    reverse, forward = (jk.op(lambda x: jnp.sqrt(x), reference=jnp.sqrt) for _ in range(2))
+    reverse.defvjp(lambda x: (jnp.sqrt(x), x), lambda x, g: (copy(g / (2 * jnp.sqrt(x)), 3),))
+    forward.defjvp(lambda p, t: (jnp.sqrt(*p), copy(t[0] / (2 * jnp.sqrt(*p)), 3)))
+    for op, subject in (reverse, "cotangent of `x`"), (forward, "tangent of `output`"):
+        with pytest.raises(AssertionError, match=f"The {subject} .* holds poison"):
+            op.check(values)
+
+
+def test_a_nan_that_is_the_answer_is_no_poison():
+    jk.op(lambda x: PARTS.logarithm(1, 4)(x, jk.out(x))).check(np.float32([1, -1, np.nan, 2]))
+    jk.op(lambda x: PARTS.copy(1, 3)(x, jk.out(x, fill=np.nan))).check(w)

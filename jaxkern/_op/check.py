@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkern._errors import ArgumentError
-from jaxkern._launch import options
+from jaxkern._launch import options, poison
 from jaxkern._launch.origins import Origin
 from jaxkern._op import call as calls
-from jaxkern._op import differences
+from jaxkern._op import differences, unwritten
 from jaxkern._op.call import Call
 from jaxkern._op.compare import Tolerance, difference, epsilon, wide
 from jaxkern._op.definition import Definition
@@ -33,7 +33,7 @@ def check(definition: Definition, args: Any, kwargs: Any, tolerance: Tolerance) 
     leaves = jax.tree.leaves(calls.traced(arguments))
     if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
         raise ArgumentError(f"{definition.name}.check needs concrete arrays: call it outside jit.")
-    with options.options(use_reference=False):
+    with options.options(use_reference=False), poison.enabled(poison.NAN):
         call = Call(definition.name, arguments)
         checker = _Checker(definition, call, [jnp.asarray(x) for x in leaves], tolerance)
         checker.values()
@@ -55,11 +55,12 @@ class _Checker:
         self.has_reference = definition.rules.reference is not None
 
     def values(self) -> None:
-        if self.has_reference:
-            subjects = [
-                f"The `{name}` of op `{self.call.name}` differs from the reference"
-                for name in self.outputs.names
-            ]
+        names = [f"The `{name}` of op `{self.call.name}`" for name in self.outputs.names]
+        unwritten.require_written(names, self.outs, lambda: self._op(self.leaves), self.tolerance)
+        if not self.has_reference:
+            unwritten.require_no_interpreter_poison(names, self.outs, self._op, self.leaves)
+        else:
+            subjects = [f"{name} differs from the reference" for name in names]
             self._compare_with_reference(subjects, self.outs, jax.jit(self._reference))
 
     def vmap(self) -> None:
@@ -96,13 +97,16 @@ class _Checker:
 
             return functools.partial(jax.jit(run), tangent=direction)
 
-        values, tangents = jvp(self._with(rules))(self.leaves)
+        ruled = jvp(self._with(rules))
+        values, tangents = ruled(self.leaves)
         self._compare_outputs("differs from the value that the JVP rule returns", self.outs, values)
         subjects = [
             f"The tangent of `{self.outputs.names[i]}` along `{self.call.leaf_names[index]}` "
-            f"from {origin} differs from"
+            f"from {origin}"
             for i in self.floats
         ]
+        self._require_written(origin, subjects, ruled, [*values, *tangents])
+        subjects = [f"{subject} differs from" for subject in subjects]
         if self.has_reference:
             subjects, expected = [f"{s} the reference's" for s in subjects], jvp(self._reference)
             self._compare_with_reference(subjects, tangents, lambda xs: expected(xs)[1], leaf.dtype)
@@ -128,12 +132,15 @@ class _Checker:
 
             return functools.partial(jax.jit(run), cts=cts)
 
-        values, found = vjp(self._with(rules))(self.leaves)
+        ruled = vjp(self._with(rules))
+        values, found = ruled(self.leaves)
         self._compare_outputs(
             "differs from the value that the forward rule returns", self.outs, values
         )
         name, origin = self.call.leaf_names[index], Origin(self.call.name, rule)
-        subject = f"The cotangent of `{name}` from {origin} differs from"
+        subject = f"The cotangent of `{name}` from {origin}"
+        self._require_written(origin, [subject], ruled, [*values, found])
+        subject += " differs from"
         if self.has_reference:
             subjects, expected = [f"{subject} the reference's"], vjp(self._reference)
             self._compare_with_reference(subjects, [found], lambda xs: expected(xs)[1:], *dtypes)
@@ -148,6 +155,14 @@ class _Checker:
             allowed = limit.around(np.array(np.linalg.norm(terms))) + 2 * np.linalg.norm(errors)
             allowed += self._last_place(found)
             _require(f"{subject} finite differences {where}", product, terms.sum(), allowed)
+
+    def _require_written(
+        self, origin: Origin, subjects: list[str], ruled: Callable[[Leaves], Any], found: Leaves
+    ) -> None:
+        """`found` is what `ruled` gave: the op's values, then the derivatives in `subjects`."""
+        names = [f"The `{name}` that goes with {origin}" for name in self.outputs.names]
+        run = functools.partial(ruled, self.leaves)
+        unwritten.require_written([*names, *subjects], found, run, self.tolerance)
 
     def _linear(self, argnum: int) -> None:
         pairs = zip(self.leaves, self.call.owners, strict=True)

@@ -60,16 +60,22 @@ def wide(array: Any) -> np.ndarray:
     return np.asarray(array)
 
 
-def difference(found: np.ndarray, expected: np.ndarray, allowed: Any) -> str | None:
-    """Where `found` is further from `expected` than `allowed`, or None. NaN equals NaN."""
+def mismatches(found: np.ndarray, expected: np.ndarray, allowed: Any) -> np.ndarray:
+    """Whether each element of `found` is further from `expected` than `allowed`. NaN equals NaN."""
     with np.errstate(invalid="ignore", over="ignore"):
-        errors = abs(found * 1.0 - expected * 1.0)
         same = (found == expected) | (np.isnan(found) & np.isnan(expected))
         # Large integers that differ may be equal as floats.
-        close = (errors <= allowed) & (np.asarray(allowed) > 0)
-    wrong = ~(same | close | np.isposinf(allowed))
+        close = (abs(found * 1.0 - expected * 1.0) <= allowed) & (np.asarray(allowed) > 0)
+    return np.asarray(~(same | close | np.isposinf(allowed)))
+
+
+def difference(found: np.ndarray, expected: np.ndarray, allowed: Any) -> str | None:
+    """Where the `mismatches` are, in words, or None."""
+    wrong = mismatches(found, expected, allowed)
     if not wrong.any():
         return None
+    with np.errstate(invalid="ignore", over="ignore"):
+        errors = abs(found * 1.0 - expected * 1.0)
 
     def at(flat: Any) -> str:
         index = np.unravel_index(flat, wrong.shape)
