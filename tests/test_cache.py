@@ -9,11 +9,12 @@ from source_support import compute, values, write
 from support import run_python
 
 import jaxkern as jk
-from jaxkern._compile import cache
+from jaxkern._compile import cache, toolchain
 
 SOURCE = "namespace { template <int N> __global__ void fill(int* out) { *out = N; } }"
 REPORT = """
     import hashlib, sys, jax, jaxkern as jk
+    from jaxkern._compile import nvrtc
     with jk.options(arch="sm_90a"):
         cu = jk.Module.from_file(sys.argv[1])
         kernel = cu.fill[3]
@@ -22,7 +23,7 @@ REPORT = """
         print(hashlib.sha256(repr((facts, kernel.ptx)).encode()).hexdigest())
     # JAX's GPU plugin maps the library for its own use.
     is_mapped = "libnvrtc" in open("/proc/self/maps").read() and jax.default_backend() == "cpu"
-    print(is_mapped or "cuda.bindings.nvrtc" in sys.modules)
+    print(is_mapped or nvrtc._library.cache_info().currsize > 0)
 """
 
 
@@ -32,10 +33,16 @@ def folder(tmp_path, monkeypatch):
     return tmp_path / "cache"
 
 
+needs_seed = pytest.mark.skipif(
+    toolchain.nvrtc().version < (12, 9), reason="older NVRTC names anonymous namespaces at random"
+)
+
+
 def forget_memory():
     cache._memory.clear()
 
 
+@needs_seed
 def test_a_warm_start_loads_no_compiler_and_any_process_gets_the_same_kernel(folder, tmp_path):
     text = '#include "p.h"\n' + SOURCE.replace("int* out", "int* out, P p") + "int main() {}"
     files = {"k.cu": text, "p.h": "#include <cuda_fp16.h>\nstruct P { half h; };"}
@@ -80,6 +87,55 @@ def test_an_edited_or_newly_shadowed_header_is_seen_at_any_depth(folder, tmp_pat
     assert result() == [3]
 
 
+@pytest.mark.parametrize(
+    "before",
+    [
+        "#if __has_include(FULL)\n#include FULL // a comment\n#endif",
+        "#define HAS(x) __has_include(x)\n#if HAS(<v.h>) && HAS(SHORT)\n#include SHORT\n#endif",
+        "#include <climits>\n#if INT_MAX > 32767\n#include SHORT\n#endif",
+        "#include <climits>\n#if INT_MAX > 32767\n#define H <v.h>\n#else\n#define H <other.h>\n"
+        "#endif\n#include H",
+        '#define H "other.h"\n#include "each.h"\n#undef H\n#define H SHORT\n#include "each.h"',
+        '# /* odd */ include "{}"',
+        '#include_next "{}"',
+        '%:include "{}"',
+    ],
+)
+def test_an_edit_is_seen_however_the_header_is_reached(before, tmp_path):
+    header = tmp_path / "v.h"
+    write(tmp_path, {"other.h": "#define V 7", "each.h": "#undef V\n#include H"})
+    settings = {"defines": {"FULL": f'"{header}"', "SHORT": '"v.h"'}, "include_dirs": [tmp_path]}
+    for value in (1, 2):
+        header.write_text(f"#define V {value}\n")
+        assert compute(["V"], before.format(header), **settings) == [value]
+
+
+def test_a_computed_include_that_is_foreseen_is_cached_and_warns_of_nothing(folder):
+    source = "#define H <v.h>\n#include H\n__global__ void k(int* y) { *y = V; }"
+    assert jk.Module(source, headers={"v.h": "#define V 1"}).k.log == ""
+    assert len(os.listdir(folder)) == 1
+
+
+def test_an_edit_to_a_library_in_the_toolkit_s_folder_is_seen(tmp_path, monkeypatch):
+    found = toolchain.headers()
+    shared = found._replace(folders=(*found.folders, str(tmp_path)))
+    monkeypatch.setattr(toolchain, "headers", lambda: shared)
+    before = "#if __has_include(<lib/a.h>)\n#include <lib/a.h>\n#else\n#define V 0\n#endif"
+    assert compute(["V"], before) == [0]
+    for value in (1, 2):
+        write(tmp_path, {"lib/a.h": '#include "b.h"', "lib/b.h": f"#define V {value}"})
+        assert compute(["V"], before) == [value]
+
+
+def test_an_edit_to_a_file_of_ptxas_options_is_seen(tmp_path):
+    cubins = set()
+    for level in (0, 3):
+        path = write(tmp_path, {"options": f"-O{level}\n"})
+        with jk.options(arch="sm_80"):
+            cubins.add(jk.Module(SOURCE, options=["-Xptxas", f"-optf={path}"]).fill[1].cubin)
+    assert len(cubins) == 2
+
+
 def test_all_that_decides_a_kernel_is_in_its_key(folder):
     before = '#include "h.h"\n#ifndef B\n#define B 0\n#endif'
     changes = [
@@ -94,6 +150,7 @@ def test_all_that_decides_a_kernel_is_in_its_key(folder):
         assert compute(["A + B + 100 * (__cplusplus > 201703)"], before, **settings) == [value]
 
 
+@needs_seed
 @pytest.mark.parametrize(
     "damage",
     [

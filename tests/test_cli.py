@@ -76,6 +76,41 @@ def test_inspect_shows_signatures_registers_and_shared_memory(cli, file, signatu
     assert "ns::zero(float*" in text
 
 
+@pytest.mark.parametrize(
+    ("line", "wrote"),
+    [
+        ("--gpu-architecture sm_90 --output-file=b.cubin k.cu", "b.cubin: a cubin for sm_90"),
+        ("-gencode arch=compute_86,code=sm_86 k.cu -ob.cubin", "b.cubin: a cubin for sm_86"),
+        ("k.cu --generate-code=arch=compute_86,code=compute_86", "k.ptx: PTX for sm_86"),
+        (
+            "-arch compute_89 -cubin -O3 -x cu -opt-info inline -- k.cu",
+            "k.cubin: a cubin for sm_89",
+        ),
+    ],
+)
+def test_nvccs_spellings_choose_the_output_and_the_target(cli, line, wrote):
+    assert f"Wrote {wrote}" in cli(f"compile --define-macro VALUE=1 {line}")
+
+
+def test_the_value_of_an_option_before_the_file_reaches_the_compiler(cli):
+    assert "registers" in cli("compile -Xptxas -v -maxrregcount 64 -D VALUE=1 k.cu")
+
+
+def test_inspect_refuses_a_target_that_a_cubin_cannot_run_on(cli):
+    cli("compile k.cu -DVALUE=1 --arch sm_80")
+    assert "cannot run on sm_90" in cli("inspect k.cubin --arch sm_90", status=1)
+
+
+def test_the_bound_of_the_cache_takes_units_and_is_never_ignored(cli, monkeypatch):
+    for text, size in ("100M", 100 << 20), ("1.5 GiB", 3 << 29), ("2kB", 2000), ("0", 0):
+        monkeypatch.setenv("JAXKERN_CACHE_MAX_BYTES", text)
+        assert f"of {size:,} bytes" in cli("cache")
+    monkeypatch.setenv("JAXKERN_CACHE_MAX_BYTES", "plenty")
+    assert "JAXKERN_CACHE_MAX_BYTES must be a size" in cli("cache", status=1)
+    with pytest.warns(UserWarning, match="JAXKERN_CACHE_MAX_BYTES"):
+        assert jk.Module("__global__ void k() {}").k.ptx
+
+
 def test_cache_shows_lists_and_clears_only_its_own_files(cli, tmp_path):
     assert "Entries:  0" in cli("cache")
     cli("inspect k.cu -DVALUE=2 --kernel fill")
@@ -111,6 +146,18 @@ def test_doctor_says_what_to_fix(cli, monkeypatch):
         ("compile k.cu -DVALUE=1 --kernel one", "Give all its arguments, as in --kernel"),
         ("compile k.cu -DVALUE=1 -o absent/k.cubin", "No such file or directory"),
         ("compile k.cu -DVALUE=1 -o k.cu", "would overwrite the source"),
+        ("compile k.cu -DVALUE=1 -UVALUE", '"VALUE" is undefined'),
+        ("compile k.cu", "-D NAME=VALUE for defines"),
+        *(
+            (f"compile k.cu -DVALUE=1 {option}", f"cannot obey {option.split()[0]}")
+            for option in ("-c", "-rdc true", "--fatbin", "--keep", "-MF k.d", "-m 32", "-dlto")
+        ),
+        ("compile k.cu -DVALUE=1 -odir=out", "'-odir=out' is not one"),
+        ("compile k.cu -DVALUE=1 --ptx -cubin", "both ptx and cubin"),
+        ("compile k.cu -DVALUE=1 -o k.a --output-file k.b", "both k.a and k.b"),
+        ("compile k.cu -DVALUE=1 -arch=compute_80 -code=sm_90", "one target"),
+        ("compile k.cu -DVALUE=1 -gencode arch=compute_90,code=[sm_90,compute_90]", "one target"),
+        ("cache list --clear", "either list or --clear"),
         ("inspect absent.cubin", "Cannot read absent.cubin"),
         (f"inspect {__file__}", "is not a cubin, a fatbin or PTX"),
     ],

@@ -173,3 +173,81 @@ def test_a_missing_file_is_named(tmp_path):
         jk.Module.from_file(tmp_path / "gone.cu")
     with pytest.raises(FileNotFoundError, match="is a folder"):
         jk.Module.from_file(tmp_path)
+
+
+each_backend = pytest.mark.parametrize("arch", ["compute_80", "sm_90a"])
+
+
+@each_backend
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("__global__ void k(float* y);", "kernel `k` is declared but not defined"),
+        (
+            "__device__ float f(float); __device__ __noinline__ float g(float x) { return f(x); }"
+            "__global__ void k(float* y) { *y = g(*y); }",
+            "calls `f`, which has no definition",
+        ),
+        (
+            "namespace n { extern __constant__ float gain; }"
+            "__global__ void k(float* y) { *y = n::gain; }",
+            "variable `n::gain` is declared extern but not defined",
+        ),
+    ],
+)
+def test_what_another_file_would_define_is_named(arch, source, message):
+    with jk.options(arch=arch):
+        assert message in error_of(jk.Module(source, options=["-rdc=true"]).k)
+
+
+@each_backend
+def test_a_table_of_unknown_size_is_undefined_without_rdc_too(arch):
+    cu = jk.Module("extern __device__ int table[]; __global__ void k(int* y) { *y = table[1]; }")
+    with jk.options(arch=arch):
+        assert "`table` is declared extern but not defined" in error_of(cu.k)
+
+
+def test_an_extern_variable_may_be_unused_defined_later_or_given():
+    source = """
+        extern __constant__ int given, unused; extern __device__ int later;
+        extern __shared__ int staged[];
+        __device__ int other() { return unused; }
+        __global__ void k(int* y) { staged[0] = given + later; *y = staged[0]; }
+        __device__ int later = 2;"""
+    kernel = jk.Module(source, options=["-rdc=true"]).k
+    assert kernel(1, 1, 4, symbols={"given": 5})(jk.out(())) == 7
+
+
+@each_backend
+def test_loaded_ptx_is_refused_for_the_kernel_that_uses_an_undefined_variable(arch):
+    module = jk.load("""
+        .version 8.0
+        .target sm_80
+        .address_size 64
+        .extern .global .align 4 .u32 far;
+        .entry good() { ret; }
+        .entry bad() { .reg .b32 r; ld.global.u32 r, [far]; ret; }""")
+    with jk.options(arch=arch):
+        assert module.good.symbol == "good"
+        assert "`far` is declared extern but not defined" in error_of(module.bad)
+
+
+def test_compiled_code_that_is_given_as_source_is_sent_to_load(tmp_path):
+    kernel = jk.Module("__global__ void k() {}").k
+    for data in kernel.ptx.encode(), kernel.cubin, b"\x50\xed\x55\xba" + bytes(12):
+        (tmp_path / "k.cu").write_bytes(data)
+        with pytest.raises(jk.CompileError, match=r"(?s)not CUDA C\+\+.*jk\.load"):
+            jk.Module.from_file(tmp_path / "k.cu")["k"]
+    with pytest.raises(jk.CompileError, match=r"(?s)is PTX.*jk\.load"):
+        jk.Module(kernel.ptx)["k"]
+
+
+def test_a_missing_header_gets_advice_that_can_work(tmp_path):
+    def advice(header, **settings):
+        source = f"#define H {header}\n#include H\n__global__ void k() {{}}"
+        return error_of(jk.Module(source, **settings).k)
+
+    write(tmp_path, {"cuda_runtime.h": "", "mine.h": ""})
+    assert "holds a CUDA toolkit" in advice("<mine.h>", include_dirs=[tmp_path])
+    assert "Correct its path" in advice(f'"{tmp_path}/absent.h"')
+    assert "line 2 of the source" in advice('"absent.h"')

@@ -305,3 +305,18 @@ def test_a_grid_that_would_count_clusters_is_refused():
 def test_a_tensor_map_is_checked_against_the_rules_of_tma(shape, box, swizzle, message):
     with jk.options(arch="sm_90a"), pytest.raises(jk.ArgumentError, match=message):
         jax.eval_shape(lambda x: move(x, box, swizzle), normal(*shape))
+
+
+def test_a_tensor_map_s_axis_ends_where_its_signed_coordinates_do():
+    cu = jk.Module("__global__ void k(const __grid_constant__ CUtensorMap x) {}")
+
+    def lower(*shape):
+        launch = cu.k(1, 1)
+        x = jax.ShapeDtypeStruct(shape, np.uint8)
+        return cuda_hlo(lambda x: launch(jk.tensor_map(x, (16,) * len(shape))), x)
+
+    assert "jaxkern_launch" in lower(2**31)
+    with pytest.raises(jk.ArgumentError, match=r"1 to 2\*\*31 elements"):
+        lower(2**31 + 16)
+    with pytest.raises(jk.ArgumentError, match=r"strides below 2\*\*40"):
+        lower(16, 2**20, 2**20)

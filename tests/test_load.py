@@ -203,6 +203,13 @@ def test_a_fatbin_gives_each_gpu_what_the_driver_would(build, flags):
             assert f".target {built}" in kernel.ptx
 
 
+def test_a_tegra_s_cubin_is_chosen_for_that_tegra_alone(build):
+    kernel = jk.load(build("fatbin", members=(("cubin", "sm_80"), ("cubin", "sm_87")))).built_for
+    for arch, built in ("sm_87", "sm_87"), ("sm_89", "sm_80"):
+        with jk.options(arch=arch):
+            assert kernel.cubin.rstrip(b"\0") == build("cubin", built).read_bytes().rstrip(b"\0")
+
+
 def test_vmap_never_swaps_a_cubin_for_the_ptx_of_another_architecture(build):
     kernel = jk.load(build("fatbin", members=MANY)).built_for
     with jk.options(arch="sm_90a"), pytest.raises(jk.CompileError, match="no PTX"):
@@ -214,6 +221,7 @@ def test_vmap_never_swaps_a_cubin_for_the_ptx_of_another_architecture(build):
     [
         ("cubin", "sm_80", "sm_90a"),
         ("cubin", "sm_80", "sm_75"),
+        ("cubin", "sm_87", "sm_89"),
         ("ptx", "sm_80", "sm_75"),
         ("ptx", "sm_90a", "sm_100a"),
     ],

@@ -50,7 +50,7 @@ def process(text):
         edits = pruner.edits()
         scan.prelude(edits, "k")
         pruner.report()
-        texts = scan.texts(edits)
+        texts = scan.includes.texts(edits)
         assert texts[scan.tree.main.alias].count("\n") == scan.tree.main.text.count("\n")
 
 

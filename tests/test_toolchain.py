@@ -3,6 +3,7 @@
 import os
 import sys
 
+import jax
 import pytest
 from source_support import compute, write
 
@@ -96,5 +97,22 @@ def test_ptxas_reports_faulty_and_too_new_ptx():
     assert ptxas.assemble(".version 8.0" + body % "ret", "sm_80").startswith(b"\x7fELF")
     with pytest.raises(jk.CompileError, match=r"(?s)could not assemble.*nonsense"):
         ptxas.assemble(".version 8.0" + body % "nonsense", "sm_80")
-    with pytest.raises(jk.ToolchainError, match=r"(?s)too old.*pip install --upgrade"):
+    with pytest.raises(jk.ToolchainError, match=r"(?s)too old.*(pip install --upgrade|CUDA 13)"):
         ptxas.assemble(".version 99.0" + body % "ret", "sm_80")
+
+
+@pytest.mark.skipif(toolchain.major_version() == 12, reason="CUDA 12 compiles for a V100")
+def test_a_v100_is_sent_to_cuda_12():
+    with jk.options(arch="sm_70"):
+        with pytest.raises(jk.CompileError, match=r"V100.*`cuda12`"):
+            _ = jk.Module("__global__ void k() {}").k.cubin
+        with pytest.raises(jk.ToolchainError, match=r"V100.*`cuda12`"):
+            _ = jk.load(".version 7.0\n.target sm_70\n.address_size 64\n.entry k() {}").k.cubin
+
+
+def test_the_nvrtc_that_was_found_compiles_whichever_jax_has_loaded(tmp_path, monkeypatch):
+    """With the extra cuda12, JAX's plugin loads NVRTC 13 as well."""
+    monkeypatch.setenv("JAXKERN_CACHE_DIR", str(tmp_path))
+    jax.devices()
+    ptx = jk.Module("__global__ void k() {}").k.ptx
+    assert "release {}.{},".format(*toolchain.nvrtc().version) in ptx

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from jaxkern._compile import probe, tile
+from jaxkern._compile import build, probe, tile, undefined
 from jaxkern._compile.program import Program
 from jaxkern._compile.unit import SourceFunction, SourceUnit, from_file
 from jaxkern._errors import CompileError
@@ -16,13 +16,14 @@ from jaxkern._module import module_of
 
 
 def run(
-    path: str, output: str | None, as_ptx: bool, names: Sequence[str], flags: Sequence[str]
+    path: str, output: str | None, kind: str | None, names: Sequence[str], flags: Sequence[str]
 ) -> None:
     suffix = Path(output or "").suffix
     if suffix == ".fatbin":
         raise CompileError("jaxkern writes a cubin or PTX. NVIDIA's fatbinary bundles several.")
     is_virtual = (current().arch or "").startswith("compute")
-    as_ptx = as_ptx or suffix == ".ptx" or (is_virtual and suffix != ".cubin")
+    is_implied = suffix == ".ptx" or (is_virtual and suffix != ".cubin")
+    as_ptx = kind == "ptx" if kind else is_implied
     target = Path(output or Path(path).stem + (".ptx" if as_ptx else ".cubin"))
     unit, arch = from_file(path, options=flags), target_arch()
     if target.exists() and target.samefile(path):
@@ -52,6 +53,10 @@ def kernels(
         assert function is not None
         if names and not function.is_kernel:
             raise CompileError(f"{name} is a __device__ function, not a kernel.")
+        if function.is_kernel and function.is_only_declared:
+            if names:
+                raise undefined.kernel(name)
+            continue  # as a header declares the kernels of other files
         open_slots = ((function.head and function.head.template) or ())[len(function.arguments) :]
         if names and any(slot.default is None and not slot.is_pack for slot in open_slots):
             example = f"--kernel '{function.name}<...>'"
@@ -79,6 +84,10 @@ def whole(
             f"{tiled[0]} is a Tile kernel, which has no PTX and shares a cubin only with its like."
             "\n  Write a cubin, and choose its kernels with --kernel."
         )
+    if tiled and (flags := unit.source.flags.ptxas):
+        raise CompileError(
+            f"{tiled[0]} is a Tile kernel, whose assembler does not take {flags[0]}."
+        )
     assembler = tile.assembler() if tiled else None
     expressions = [function.expression for function in functions]
     variables = unit.source.scan(arch).variables
@@ -99,6 +108,7 @@ def whole(
             f"{unit.source.tree.main.label} gives no kernel.\n"
             "  It needs a __global__ function, or an instance of one that is a template."
         )
+    build.check_defined(program, ptx, dict(zip(expressions, result.names, strict=True)))
     return ptx.encode() if as_ptx else result.outputs["CUBIN"]
 
 

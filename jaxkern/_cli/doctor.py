@@ -15,7 +15,7 @@ import numpy as np
 
 import jaxkern
 from jaxkern._call import registry
-from jaxkern._compile import cache, tile, toolchain
+from jaxkern._compile import cache, nvrtc, tile, toolchain
 from jaxkern._errors import ToolchainError
 from jaxkern._launch import driver
 from jaxkern.fft import _library
@@ -95,12 +95,28 @@ def _driver() -> str:
     text = f"CUDA {number // 1000}.{number % 1000 // 10}, GPUs: {count}"
     if number // 1000 < (needed := toolchain.major_version()):
         raise RuntimeError(
-            f"{text}\nThe compiler is of CUDA {needed}. Upgrade the driver, or install the "
-            f"packages of CUDA {number // 1000}."
+            f"{text}\nThe compiler is of CUDA {needed}. Upgrade the driver"
+            + (", or install jaxkern's extra `cuda12`." if number // 1000 == 12 else ".")
         )
+    if needed > 12 and (capability := _capability()) < 75:
+        advice = toolchain.advise_on_target(capability, nvrtc.supported_architectures())
+        raise RuntimeError(f"{text}\nThe GPU is sm_{capability}. {advice}")
     if jax.default_backend() != "gpu" and "cpu" not in (jax.config.jax_platforms or ""):
         raise RuntimeError(f"{text}\nJAX does not use them. Run: pip install 'jax[cuda{needed}]'")
     return text
+
+
+def _capability() -> int:
+    """That of the first GPU, which JAX may have failed to start."""
+    gpu, names = driver.call("cuDeviceGet", 0), driver.api().CUdevice_attribute
+    major, minor = (
+        driver.call("cuDeviceGetAttribute", which, gpu)
+        for which in (
+            names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
+            names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
+        )
+    )
+    return 10 * major + minor
 
 
 def _devices() -> str:
@@ -118,7 +134,7 @@ def _cache() -> str:
             f"Cannot write to {folder} ({error.strerror}), so every process compiles anew.\n"
             "Set JAXKERN_CACHE_DIR to a folder that can be written."
         ) from None
-    return f"{len(cache.entries())} entries in {folder}"
+    return f"{len(cache.entries())} entries in {folder}, of up to {cache.max_bytes():,} bytes"
 
 
 def _launch() -> str:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from jaxkern._cli import compiling
 from jaxkern._compile import cubin, nvrtc
+from jaxkern._compile.base import capability_of
 from jaxkern._compile.images import File, Image
 from jaxkern._compile.mangling import demangle, is_internal
 from jaxkern._compile.ptxas import assemble
@@ -19,13 +20,17 @@ from jaxkern._types import Parameter
 _SOURCES = (".cu", ".cuh", ".h", ".hpp", ".cc", ".cpp")
 
 
-def run(path: str, names: Sequence[str], flags: Sequence[str]) -> None:
+def run(path: str, arch: str | None, names: Sequence[str], flags: Sequence[str]) -> None:
     if Path(path).suffix in _SOURCES:
         _show_source(path, names, flags)
     elif names or flags:
         raise ArgumentError(f"{path} is not source, so it takes no {(*flags, '--kernel')[0]}.")
     else:
-        for image in File(Path(path)).images:
+        images = File(Path(path)).images
+        if arch and not any(image.runs_on(capability_of(arch)) for image in images):
+            held = ", ".join(image.arch for image in images)
+            raise ArgumentError(f"{path} holds code for {held}, which cannot run on {arch}.")
+        for image in images:
             _show_image(image)
 
 
@@ -49,6 +54,8 @@ def _show_image(image: Image) -> None:
     else:
         oldest = min(nvrtc.supported_architectures())
         arch = current().arch or (image.arch if image.capability >= oldest else f"sm_{oldest}")
+        if not image.runs_on(capability_of(arch)):  # Another member of the fatbin serves it.
+            arch = image.arch
         title = "PTX {}.{} for {}".format(*image.ptx_version, image.arch)
         try:
             code = cubin.read(assemble(image.ptx, real_arch(arch), image.ptxas_options), title)

@@ -71,8 +71,11 @@ class Compiled:
     def digest(self) -> str:
         """A hash of all that decides how the kernel runs."""
         facts = (self.name, self.symbol, self.arch, self.ptxas_options, self.assumes_aligned)
+        kind = (self.tile, self.cooperative)
         types = [(parameter.name, parameter.ctype) for parameter in self.signature]
-        text = repr((facts, types, self.variables, self.pointer, self.sources)) + (self.ptx or "")
+        text = repr((facts, kind, types, self.variables, self.pointer, self.sources)) + (
+            self.ptx or ""
+        )
         return hashlib.sha256(text.encode() + (self.cubin or b"")).hexdigest()
 
     def __eq__(self, other: object) -> bool:

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
-from jaxkern._compile import cache, nvrtc, probe, signature, storage, tile
+from jaxkern._compile import nvrtc, probe, signature, storage, tile, undefined
 from jaxkern._compile.base import INTERPRETER_ARCH, Compiled
 from jaxkern._compile.program import Program, errors_in, is_in_request
 from jaxkern._compile.source import Source, depends_on_target
@@ -25,10 +25,11 @@ def kernel(
     `variables` maps the names that the caller knows variables by to their qualified names.
     """
     program = Program(source, arch, " ".join((expression, *variables.values())))
-    entry = program.entry_name(expression, "kernel", expression, dict(variables))
-    return storage.loads(
-        cache.fetch(entry, lambda: storage.dumps(_build(program, name, expression, variables)))
-    )
+
+    def make() -> bytes:
+        return storage.dumps(_build(program, name, expression, variables))
+
+    return storage.loads(program.cached(expression, "kernel", make, expression, dict(variables)))
 
 
 def _build(program: Program, name: str, expression: str, variables: Mapping[str, str]) -> Compiled:
@@ -45,6 +46,7 @@ def _build(program: Program, name: str, expression: str, variables: Mapping[str,
         )
     symbol, types, *answers = result.names
     ptx, sources = _relocated(program, probe.strip(_text(result)))
+    check_defined(program, ptx, {target: symbol}, filled=answers[::2])
     return Compiled(
         name=expression,
         symbol=symbol,
@@ -63,8 +65,23 @@ def _build(program: Program, name: str, expression: str, variables: Mapping[str,
             )
         ),
         ptxas_options=program.source.flags.ptxas,
-        assumes_aligned=any("assume_aligned" in file.text for file in program.scan.files),
+        assumes_aligned=any("assume_aligned" in file.text for file in program.includes.files),
     )
+
+
+def check_defined(
+    program: Program, ptx: str, kernels: Mapping[str, str], filled: Sequence[str] = ()
+) -> None:
+    """Raises unless all of the `kernels` is defined. They map expressions to symbols."""
+    for expression, symbol in kernels.items():
+        if not re.search(rf"\.entry\s+{re.escape(symbol)}(?![\w$])", ptx):
+            raise undefined.kernel(expression)
+    if program.source.flags.is_relocatable and "extern" in program.scan.stream.texts:
+        # Without this option, the compiler takes an extern variable for one that is zero.
+        result = program.run(list(kernels), ["PTX"], ["--relocatable-device-code=true"])
+        ptx = _text(result) if result.ok else ptx
+    if ".extern" in ptx:
+        undefined.check(ptx, list(kernels.values()), program.how_to_define(), filled)
 
 
 def tile_kernel(source: Source, arch: str, name: str, expression: str) -> Compiled:
@@ -86,8 +103,7 @@ def tile_kernel(source: Source, arch: str, name: str, expression: str) -> Compil
             Compiled(expression, symbol, arch, parameters, None, cubin, log, tile=True)
         )
 
-    entry = program.entry_name(expression, "kernel", tile.identity(assembler))
-    return storage.loads(cache.fetch(entry, make))
+    return storage.loads(program.cached(expression, "kernel", make, tile.identity(assembler)))
 
 
 def _text(result: nvrtc.Result) -> str:
@@ -96,7 +112,7 @@ def _text(result: nvrtc.Result) -> str:
 
 def _relocated(program: Program, ptx: str) -> tuple[str, tuple[tuple[str, str], ...]]:
     """The PTX without this machine's folders in its file names, and the user's files."""
-    texts = {file.name: file.text for file in program.scan.files}
+    texts = {file.name: file.text for file in program.includes.files}
     used = []
 
     def rename(match: re.Match[str]) -> str:
@@ -165,7 +181,7 @@ def _ask(program: Program, label: str, question: str, what: str) -> str:
             raise program.failure(result, what)
         return result.names[0].encode()
 
-    return cache.fetch(program.entry_name(label, "answer", question), answer).decode()
+    return program.cached(label, "answer", answer, question).decode()
 
 
 def lto_ir(source: Source, arch: str) -> bytes:
@@ -178,4 +194,4 @@ def lto_ir(source: Source, arch: str) -> bytes:
             raise program.failure(result, "compile the device functions")
         return result.outputs["LTOIR"]
 
-    return cache.fetch(program.entry_name("functions", "ltoir"), make)
+    return program.cached("functions", "ltoir", make)

@@ -1,6 +1,6 @@
 """Bytes kept on disk, and the latest in memory, under the hash of all that decided them.
 
-Nothing here raises: an entry that is corrupt or cannot be read or written is a miss. Writers
+Using it never raises: an entry that is corrupt or cannot be read or written is a miss. Writers
 rename whole files into place, so processes need no lock.
 """
 
@@ -12,9 +12,12 @@ import os
 import re
 import threading
 import time
+import warnings
 from collections import OrderedDict
 from collections.abc import Callable
 from typing import NamedTuple
+
+from jaxkern._errors import ArgumentError
 
 DEFAULT_MAX_BYTES = 1 << 30
 _MEMORY_BYTES = 8 << 20
@@ -43,8 +46,16 @@ def directory() -> str:
 
 def max_bytes() -> int:
     """The bound on the cache's size: `JAXKERN_CACHE_MAX_BYTES`, or 1 GiB."""
-    value = os.environ.get("JAXKERN_CACHE_MAX_BYTES", "")
-    return int(value) if value.isdecimal() else DEFAULT_MAX_BYTES
+    value = os.environ.get("JAXKERN_CACHE_MAX_BYTES", "").strip()
+    if not value:
+        return DEFAULT_MAX_BYTES
+    match = re.fullmatch(r"(\d{1,30}(?:\.\d+)?) ?(?:([KMGT])(IB|I|B)?|B)?", value.upper())
+    if not match:
+        raise ArgumentError(
+            f"JAXKERN_CACHE_MAX_BYTES must be a size such as 1000000, 100M or 2GiB, got {value!r}."
+        )
+    unit = 1000 if match[3] == "B" else 1024
+    return int(float(match[1]) * unit ** " KMGT".index(match[2] or " "))
 
 
 def entry_name(label: str, kind: str, *facts: object) -> str:
@@ -91,7 +102,12 @@ def store(name: str, data: bytes) -> None:
     """Keeps `data`, if it can, and evicts the entries used longest ago."""
     path = os.path.join(directory(), name)
     _remember(path, data)
-    if len(data) > max_bytes():
+    try:
+        limit = max_bytes()
+    except ArgumentError as error:
+        warnings.warn(f"{error} The cache keeps up to 1 GiB.", stacklevel=1)
+        limit = DEFAULT_MAX_BYTES
+    if len(data) > limit:
         return
     partial = f"{path}.{os.urandom(8).hex()}.part"
     try:
@@ -101,7 +117,7 @@ def store(name: str, data: bytes) -> None:
         os.replace(partial, path)
     except OSError:
         _remove(partial)
-    _evict(len(data))
+    _evict(len(data), limit)
 
 
 def entries() -> list[Entry]:
@@ -141,10 +157,9 @@ def _remember(path: str, data: bytes) -> None:
             _memory_bytes -= len(_memory.popitem(last=False)[1])
 
 
-def _evict(written: int) -> None:
+def _evict(written: int, limit: int) -> None:
     # Listing a large cache takes longer than a compilation, so writers take turns at random,
     # about once for each 1/256 of the bound that they write.
-    limit = max_bytes()
     if int.from_bytes(os.urandom(4)) * limit >= written * 256 << 32:
         return
     found = entries()

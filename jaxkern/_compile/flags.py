@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import os
 import re
 import shlex
@@ -16,7 +17,7 @@ _PASSED = """
     extra-device-vectorization prec-div= prec-sqrt= fmad= maxrregcount= dopt= Ofc:Ofast-compile=
     diag-suppress= diag-warn= diag-error= opt-info:optimization-info= split-compile=
     device-float128 builtin-move-forward= builtin-initializer-list=
-    jump-table-density= device-stack-protector= no-err-no:no-display-error-number
+    jtd:jump-table-density= device-stack-protector= no-err-no:no-display-error-number
 """
 _IGNORED = """
     O:optimize= g:debug pg:profile c:compile dc:device-c dw:device-w shared cubin ptx fatbin m64
@@ -67,12 +68,14 @@ class Flags(NamedTuple):
     macros: dict[str, str | None]
     folders: tuple[str, ...]
     includes: tuple[str, ...]
+    is_relocatable: bool  # so that `extern` means another file
 
 
 def translate(options: Iterable[str]) -> Flags:
     """Sorts nvcc's or NVRTC's options by who needs them. Unknown ones are refused."""
     standard, nvrtc, ptxas, folders, includes = "c++17", [], [], [], []
     macros: dict[str, str | None] = {}
+    is_relocatable = False
     for option, value in _parse(options):
         if option.group is _PASSED:
             nvrtc.append(f"--{option.name}={value}" if option.takes_value else f"--{option.name}")
@@ -83,11 +86,13 @@ def translate(options: Iterable[str]) -> Flags:
             for word in re.findall(r"(?<![^\s,\"'])-D([^\s,\"']+)", value):
                 macros |= _definitions(word)
         elif option.name == "undefine-macro":
-            macros[value] = None
+            macros |= dict.fromkeys(value.split(","))
         elif option.name in ("include-path", "system-include"):
-            folders.append(os.path.abspath(os.path.expanduser(value)))
+            folders += [os.path.abspath(os.path.expanduser(path)) for path in _paths(value)]
         elif option.name == "pre-include":
-            includes.append(os.path.abspath(value) if os.path.isfile(value) else value)
+            includes += [os.path.abspath(p) if os.path.isfile(p) else p for p in _paths(value)]
+        elif option.name in ("relocatable-device-code", "device-c", "dlink-time-opt"):
+            is_relocatable = value != "false"
         elif option.name == "std":
             # CUDA's own library needs C++17, which accepts the code of the older dialects.
             standard = re.sub(r"\+\+(03|11|14|1z)$", "++17", value.replace("gnu", "c"))
@@ -95,9 +100,15 @@ def translate(options: Iterable[str]) -> Flags:
             words = re.findall(r"[^\s,\"']+", value or "-v")
             nvrtc += [f"--ptxas-options={word}" for word in words]
             ptxas += words
+    nvrtc.insert(0, f"--std={standard}")
     return Flags(
-        (f"--std={standard}", *nvrtc), tuple(ptxas), macros, tuple(folders), tuple(includes)
+        tuple(nvrtc), tuple(ptxas), macros, tuple(folders), tuple(includes), is_relocatable
     )
+
+
+def _paths(value: str) -> list[str]:
+    """The paths of one option, which for nvcc may be a list."""
+    return [value] if os.path.exists(value) else [path for path in value.split(",") if path]
 
 
 def _definitions(value: str) -> dict[str, str]:
@@ -107,27 +118,40 @@ def _definitions(value: str) -> dict[str, str]:
     return {name: text if equals else "1" for name, equals, text in items}
 
 
+def is_ignored(name: str) -> bool:
+    """Whether the option of that long name leaves a kernel's code as it is."""
+    return _OPTIONS[name].group is _IGNORED
+
+
+def take(word: str, following: Iterator[str]) -> tuple[str, str]:
+    """The long name of the option `word`, and its value, which may be the `following` word."""
+    name, equals, value = word.lstrip("-").partition("=")
+    if name not in _OPTIONS and re.fullmatch(_ATTACHED, word):
+        name, equals, value = word[1], "=", word[2:]
+    option = _OPTIONS.get(name) if word[:1] == "-" else None
+    if option is None:
+        raise CompileError(_unknown(word, name))
+    if option.takes_value and not equals:
+        value = next(following, "")
+    if option.takes_value != bool(value):
+        raise CompileError(f"The option {word!r} takes {'a' if not value else 'no'} value.")
+    return option.name, value
+
+
 def _parse(options: Iterable[str]) -> Iterator[tuple[_Option, str]]:
-    words = iter([word for option in options for word in _split(option)])
-    for word in words:
-        name, equals, value = word.lstrip("-").partition("=")
-        if name not in _OPTIONS and re.fullmatch(_ATTACHED, word):
-            name, equals, value = word[1], "=", word[2:]
-        option = _OPTIONS.get(name) if word[:1] == "-" else None
-        if option is None:
-            raise CompileError(_unknown(word, name))
-        if option.takes_value and not equals:
-            value = next(words, "")
-        if option.takes_value != bool(value):
-            raise CompileError(f"The option {word!r} takes {'a' if not value else 'no'} value.")
-        yield option, value
+    items = (item for item in options if item.strip())
+    for item in items:
+        words = iter(_split(item))
+        for word in words:  # A value in an item of its own is whole, as is "-v -O1" for -Xptxas.
+            name, value = take(word, itertools.chain(words, items))
+            yield _OPTIONS[name], value
 
 
 def _split(option: str) -> list[str]:
     """An item may hold several words, unless it is one option with spaces in its value."""
     is_last = not re.search(r"\s--?[A-Za-z]\S", option)
     if not option.lstrip().startswith("-") or (re.match(r"-[DI]\S", option) and is_last):
-        return [option] if option.strip() else []
+        return [option]
     if re.match(r"(-Xptxas|--ptxas-options|-Xcompiler|--compiler-options)=", option):
         return [option]
     try:

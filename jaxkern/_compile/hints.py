@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Iterator, Sequence
 
 from jaxkern._compile import nvrtc, toolchain
+from jaxkern._compile.base import capability_of
 from jaxkern._compile.diagnostics import Diagnostic, Teller
 from jaxkern._source.pruning import Pruner
 from jaxkern._source.scan import Scan
@@ -20,19 +22,13 @@ def missing_include(errors: Sequence[Diagnostic]) -> str | None:
 
 
 def advise(
-    errors: Sequence[Diagnostic], scan: Scan, pruner: Pruner, teller: Teller
+    errors: Sequence[Diagnostic], scan: Scan, pruner: Pruner, teller: Teller, arch: str
 ) -> Iterator[str]:
     """A sentence or two for each likely cause."""
     messages = "\n".join(error.message for error in errors)
     header = missing_include(errors)
-    if header == "curand_kernel.h":
-        yield "It is cuRAND's. Run: pip install nvidia-curand"
-    elif header:
-        folders = ", ".join([*scan.tree.folders, *toolchain.headers().folders])
-        yield (
-            f"The header {header} is not in {folders}. Add its folder to include_dirs, or give its "
-            f'text in headers. If only host code needs it, pass headers={{"{header}": ""}}.'
-        )
+    if header:
+        yield _advise_on_header(header, scan)
     if not scan.tree.main.label and re.search("missing closing quote|quoted string", messages):
         yield (
             'If a "\\n" in the source became a real line break, make the Python string raw: '
@@ -47,10 +43,29 @@ def advise(
     if macro and not pruner.declares(macro[1]):
         yield f'If {macro[1]} is a macro from the build, pass defines={{"{macro[1]}": ...}}.'
     if "--gpu-architecture" in messages:
-        known = ", ".join(f"sm_{number}" for number in nvrtc.supported_architectures())
-        yield "NVRTC {}.{} compiles for {}.".format(*toolchain.nvrtc().version, known)
+        yield toolchain.advise_on_target(capability_of(arch), nvrtc.supported_architectures())
     for declaration, reason in pruner.dropped.items():
         if reason and f'"{declaration.name}"' in messages:
             file, line = scan.stream.line_of(declaration.first)
             place = teller.place(file.name, line)
             yield f"`{declaration.name}`, at {place}, was dropped: {reason}."
+
+
+def _advise_on_header(header: str, scan: Scan) -> str:
+    if header == "curand_kernel.h":
+        wheel = "nvidia-curand-cu12" if toolchain.major_version() == 12 else "nvidia-curand"
+        return f"It is cuRAND's. Run: pip install {wheel}"
+    if os.path.isabs(header):
+        return f"There is no file {header}. Correct its path, or give its text in headers."
+    for folder in scan.tree.toolkits:
+        if os.path.isfile(os.path.join(folder, header)):
+            return (
+                f"{folder} has it, but is not searched: it holds a CUDA toolkit, whose headers may "
+                "not match the compiler. Copy or link what you need into another folder, and add "
+                "that to include_dirs."
+            )
+    folders = ", ".join([*scan.tree.folders, *toolchain.headers().folders])
+    return (
+        f"The header {header} is not in {folders}. Add its folder to include_dirs, or give its "
+        f'text in headers. If only host code needs it, pass headers={{"{header}": ""}}.'
+    )

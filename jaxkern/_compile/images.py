@@ -7,7 +7,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from jaxkern._compile import cubin, fatbin, toolchain
+from jaxkern._compile import cubin, fatbin, toolchain, undefined
 from jaxkern._compile.base import Compiled, capability_of
 from jaxkern._compile.binary import Code, undeclared
 from jaxkern._compile.ptxas import assemble
@@ -17,6 +17,8 @@ from jaxkern._ptx.parser import parse
 from jaxkern._types import Parameter
 
 _HOSTS = {"x86_64": "x64", "aarch64": "AArch64"}  # as pyelftools names them
+# A cubin for one of these runs on no other GPU.
+_TEGRAS = (53, 62, 72, 87, 88, 101, 110)
 _PTX_DTYPES = {"f32": "float32", "f64": "float64"} | {
     f"{sign}{bits}": f"int{bits}" for sign in "su" for bits in (32, 64)
 }
@@ -39,6 +41,8 @@ class Image(NamedTuple):
 
     def runs_on(self, gpu: int) -> bool:
         if self.arch.endswith("a"):
+            return gpu == self.capability
+        if self.ptx is None and self.capability in _TEGRAS:
             return gpu == self.capability
         is_portable = self.ptx is not None and not self.arch.endswith("f")
         return gpu >= self.capability and (is_portable or gpu // 10 == self.capability // 10)
@@ -73,6 +77,8 @@ class File(Code):
             image, with_ptx = self._for_gpu(images, arch)
             if not image.arch[-1].isdigit():  # Such PTX assembles only for a specific target.
                 arch = f"sm_{capability_of(arch)}a"
+        if image.ptx:
+            undefined.check(image.ptx, [symbol], undefined.IN_IMAGE)
         code = image.machine_code
         data = code.data if code else None
         if image.ptx and arch.startswith("sm"):
@@ -99,7 +105,10 @@ class File(Code):
                 f"cannot run on {arch}.\n  Build it with nvcc -arch={arch}, or name its own target "
                 "with jk.options(arch=...) to export it."
             )
-        best = max(reversed(fitting), key=lambda image: image.ptx is None)
+        # Only newer drivers run another GPU's cubin on a Tegra, so there PTX comes before it.
+        gpu = capability_of(arch)
+        sure = [i for i in fitting if i.ptx or gpu not in _TEGRAS or i.capability == gpu]
+        best = max(reversed(sure or fitting), key=lambda image: image.ptx is None)
         if (code := best.machine_code) is None:
             return best, best
         if code.host_machine not in (None, _HOSTS.get(os.uname().machine)):

@@ -1,10 +1,15 @@
-"""One call of NVRTC, through cuda-python. The library is loaded at the first."""
+"""One call of NVRTC. The library is loaded at the first.
+
+It is called by its path and not through cuda.bindings, which take whichever NVRTC the process has
+loaded: JAX's plugin loads every one that is installed, and PyTorch its own. Only this one matches
+the headers, the ptxas and the cache's keys.
+"""
 
 from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxkern._compile import toolchain
@@ -23,36 +28,32 @@ class Result(NamedTuple):
 
 
 @functools.cache
-def _api() -> Any:
+def _library() -> ctypes.CDLL:
     found = toolchain.nvrtc()
     try:
-        from cuda.bindings import nvrtc
-
-        # The bindings then use this copy, whose headers we chose, and it finds its built-ins.
-        for path in (*found.builtins, found.path):
+        for path in found.builtins:  # NVRTC asks for them by name, and finds only a loaded copy.
             ctypes.CDLL(path)
-        _, *version = nvrtc.nvrtcVersion()
-    except (OSError, ImportError, RuntimeError) as error:
+        library = ctypes.CDLL(found.path)
+    except OSError as error:
         raise ToolchainError(
             f"Cannot load NVRTC from {found.path}: {error}. "
             f"Run: pip install --force-reinstall {toolchain.wheel('nvrtc')}"
         ) from error
-    if version[0] != found.version[0]:
-        raise ToolchainError(
-            f"This process has loaded NVRTC {version[0]}.{version[1]}, but cuda-bindings is for "
-            f"CUDA {found.version[0]}. Install the packages of one CUDA version only."
-        )
-    return nvrtc
+    library.nvrtcGetErrorString.restype = ctypes.c_char_p
+    return library
 
 
 def supported_architectures() -> list[int]:
     """The compute capabilities that this NVRTC knows, such as 90."""
-    return list(_api().nvrtcGetSupportedArchs()[1])
+    count = ctypes.c_int()
+    _call("GetNumSupportedArchs", ctypes.byref(count))
+    _call("GetSupportedArchs", numbers := (ctypes.c_int * count.value)())
+    return list(numbers)
 
 
 def set_precompiled_heap(size: int) -> None:
     """Sets the room for precompiled headers, which makes the existing ones useless."""
-    _api().nvrtcSetPCHHeapSize(size)
+    _library().nvrtcSetPCHHeapSize(ctypes.c_size_t(size))
 
 
 def run(
@@ -63,33 +64,46 @@ def run(
     outputs: Sequence[str],
 ) -> Result:
     """Compiles `source`. `outputs` are among "PTX", "CUBIN", "LTOIR" and "TileIR"."""
-    api = _api()
-    texts, names = ([item.encode() for item in items] for items in (headers.values(), headers))
-    program = _checked(
-        api.nvrtcCreateProgram(source.encode(), MAIN_NAME.encode(), len(texts), texts, names)
-    )
+    program = ctypes.c_void_p()
+    files = (len(headers), _strings(headers.values()), _strings(headers))
+    _call("CreateProgram", ctypes.byref(program), source.encode(), MAIN_NAME.encode(), *files)
     try:
         for expression in expressions:
-            _checked(api.nvrtcAddNameExpression(program, expression.encode()))
-        (status,) = api.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
+            _call("AddNameExpression", program, expression.encode())
+        status = _library().nvrtcCompileProgram(program, len(options), _strings(options))
         log = _read(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
         if status:
-            return Result(False, log or status.name, {}, [])
-        lowered = [_checked(api.nvrtcGetLoweredName(program, e.encode())) for e in expressions]
+            return Result(False, log or _name_of(status), {}, [])
         images = {kind: _read(program, kind) for kind in outputs}
-        return Result(True, log, images, [name.decode() for name in lowered])
+        return Result(True, log, images, [_lowered(program, each) for each in expressions])
     finally:
-        api.nvrtcDestroyProgram(program)
+        _library().nvrtcDestroyProgram(ctypes.byref(program))
 
 
-def _read(program: Any, kind: str) -> bytes:
-    buffer = bytearray(_checked(getattr(_api(), f"nvrtcGet{kind}Size")(program)))
-    if buffer:
-        _checked(getattr(_api(), f"nvrtcGet{kind}")(program, buffer))
-    return bytes(buffer)
+def _strings(texts: Iterable[str]) -> ctypes.Array[ctypes.c_char_p]:
+    encoded = [text.encode() for text in texts]
+    return (ctypes.c_char_p * len(encoded))(*encoded)
 
 
-def _checked(result: tuple[Any, ...]) -> Any:
-    if result[0]:
-        raise ToolchainError(f"NVRTC at {toolchain.nvrtc().path} failed with {result[0].name}.")
-    return result[-1]
+def _lowered(program: ctypes.c_void_p, expression: str) -> str:
+    name = ctypes.c_char_p()
+    _call("GetLoweredName", program, expression.encode(), ctypes.byref(name))
+    return (name.value or b"").decode()
+
+
+def _read(program: ctypes.c_void_p, kind: str) -> bytes:
+    size = ctypes.c_size_t()
+    _call(f"Get{kind}Size", program, ctypes.byref(size))
+    buffer = ctypes.create_string_buffer(size.value)
+    if size.value:
+        _call(f"Get{kind}", program, buffer)
+    return buffer.raw
+
+
+def _call(name: str, *args: Any) -> None:
+    if status := getattr(_library(), f"nvrtc{name}")(*args):
+        raise ToolchainError(f"NVRTC at {toolchain.nvrtc().path} failed with {_name_of(status)}.")
+
+
+def _name_of(status: int) -> str:
+    return _library().nvrtcGetErrorString(status).decode()

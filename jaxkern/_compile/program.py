@@ -3,21 +3,31 @@
 from __future__ import annotations
 
 import functools
-import hashlib
-import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from jaxkern._compile import cache, diagnostics, hints, nvrtc, precompiled, probe, tile, toolchain
+from jaxkern._compile import (
+    cache,
+    diagnostics,
+    fingerprints,
+    hints,
+    nvrtc,
+    precompiled,
+    probe,
+    tile,
+    toolchain,
+    undefined,
+)
 from jaxkern._compile.diagnostics import Diagnostic, Teller
 from jaxkern._compile.source import Source, configures_headers
 from jaxkern._errors import CompileError
-from jaxkern._source import standins
+from jaxkern._source import includes, standins
 from jaxkern._source.files import File
 from jaxkern._source.pruning import Pruner
 
 _MAX_ROUNDS = 50
+_OWN_FOLDERS = ("", "_compile", "_source", "_source/include")  # whose code shapes a compilation
 _QUIET = "--disable-warnings"  # Applied to the log, since a warning shows an overridden macro.
 
 
@@ -61,6 +71,7 @@ class Program:
     def __init__(self, source: Source, arch: str, wanted: str, epilogue: str = "") -> None:
         self.source, self.arch, self.wanted, self.epilogue = source, arch, wanted, epilogue
         self.scan = source.scan(arch)
+        self.includes = self.scan.includes
 
     @functools.cached_property
     def pruner(self) -> Pruner:
@@ -72,13 +83,30 @@ class Program:
         aids = [_UNMARKED_CODE] * self.pruner.keeps_unmarked_functions()
         return aids if is_bare else [*aids, _ALL_BUILT_INS]
 
-    def entry_name(self, label: str, kind: str, *facts: object) -> str:
-        """The name in the cache of something that is made from this program."""
-        texts = [text for file in self.scan.files for text in (file.name, file.text)]
-        links = self.scan.links()
-        tools = (toolchain.nvrtc().identity, toolchain.headers().identity, _own_digest())
-        facts += (self.arch, self.wanted, self.epilogue, self.source.flags.nvrtc, links, tools)
-        return cache.entry_name(f"{label}-{self.arch}", kind, *facts, *texts)
+    def cached(self, label: str, kind: str, make: Callable[[], bytes], *facts: object) -> bytes:
+        """What `make` gives of this program. It is kept only if its key holds all that was read."""
+        name = cache.entry_name(f"{label}-{self.arch}", kind, *facts, *self._facts())
+        data = cache.load(name)
+        if data is None:
+            data = make()
+            if self.includes.is_known:
+                cache.store(name, data)
+        return data
+
+    def _facts(self) -> list[object]:
+        flags, links = self.source.flags, self.scan.includes.links()
+        folders = [
+            *(o[2:] for o in flags.nvrtc if o.startswith("-I")),
+            *toolchain.headers().folders,
+        ]
+        return [
+            (self.arch, self.wanted, self.epilogue, flags.nvrtc, flags.is_relocatable, links),
+            (toolchain.nvrtc().identity, toolchain.headers().identity),
+            fingerprints.of_package(*_OWN_FOLDERS),
+            fingerprints.of_headers([link[1:-1] for link in links if link[0] == "<"], folders),
+            *fingerprints.of_options(flags.ptxas),
+            *(text for file in self.scan.files for text in (file.name, file.text)),
+        ]
 
     def run(
         self, expressions: Sequence[str], outputs: Sequence[str], options: Sequence[str] = ()
@@ -97,6 +125,9 @@ class Program:
 
     def _learn(self, log: str) -> bool:
         """Changes what the next attempt gets, in answer to a failure. Says whether it could."""
+        if more := self.includes.after(log):
+            self.includes = more
+            return True
         aids = [
             aid
             for aid in _AIDS
@@ -113,7 +144,7 @@ class Program:
         edits = self.pruner.edits()
         prefix, heavy, rest = self._main(*self.scan.prelude(edits, self.wanted))
         main = prefix + _includes(heavy) + "#pragma nv_hdrstop\n" * bool(heavy) + rest
-        headers = self.scan.texts(edits)
+        headers = self.includes.texts(edits)
         headers.update(standins.closure([main, *headers.values()]))
         options = [*self._options(outputs), *options]
         options += ["--minimal"] * (_ALL_BUILT_INS not in self._aids and not heavy)
@@ -137,7 +168,11 @@ class Program:
         heavy = [] if is_configured else precompiled.heavy_headers([*stream.foreign, *supplied])
         helpers = [aid.header for aid in self._aids if aid.header]
         rest = _includes(helpers + supplied) + lines + _includes([file.alias for file in files])
-        return prefix + settings.text, heavy, rest + probe.INCLUDE + self.epilogue
+        return (
+            prefix + settings.text,
+            heavy,
+            includes.DEFINITION + rest + probe.INCLUDE + self.epilogue,
+        )
 
     def _options(self, outputs: Sequence[str]) -> list[str]:
         """Compilations with equal options share precompiled headers, so few depend on `outputs`."""
@@ -158,7 +193,7 @@ class Program:
 
     def _culprits(self, log: str) -> list[tuple[File, int, str]]:
         """For each error, the outermost of the user's lines that led to it."""
-        files = {file.name: file for file in self.scan.files}
+        files = {file.name: file for file in self.scan.files}  # Only these can be pruned.
         culprits = []
         for error in errors_in(log):
             name, line = error.places[-1]
@@ -169,7 +204,7 @@ class Program:
     def log(self, result: nvrtc.Result) -> str:
         """The compiler's warnings about the user's files, and the list of what was dropped."""
         # Folders and Python files are left out, so that the cache can serve any copy of the source.
-        names = [File(file.name, file.text, "") for file in self.scan.files]
+        names = [File(file.name, file.text, "") for file in self.includes.files]
         teller = Teller(names, None, None)
         lines = [
             teller.tell(diagnostic)
@@ -185,12 +220,17 @@ class Program:
 
     def _is_our_doing(self, diagnostic: Diagnostic) -> bool:
         """Whether it calls something unused that what we dropped may have used."""
+        if "extra text" in diagnostic.message and includes.MACRO in "".join(diagnostic.details):
+            return True  # The `>` of a computed `<a.h>` comes before ours.
         match = re.search(r'(\w+)(<.*>)?(\(.*)?" was (declared|set) but never', diagnostic.message)
         return bool(match and self.pruner.dropped and self.pruner.declares(match[1]))
 
     def failure(self, result: nvrtc.Result, what: str, advice: Sequence[str] = ()) -> Exception:
         """The error to raise for a failed `result`."""
-        errors = errors_in(result.log) or diagnostics.parse(result.log)
+        if unresolved := undefined.in_log(result.log, self.how_to_define()):
+            return unresolved
+        log = re.sub(f'(?<="){includes.PREFIX}', "", result.log)
+        errors = errors_in(log) or diagnostics.parse(log)
         header = hints.missing_include(errors)
         if header and (missing := toolchain.missing_header(header)):
             return missing
@@ -199,11 +239,21 @@ class Program:
         # What follows the source fails whenever the source does, and says nothing more.
         errors = [e for e in errors if not is_in_request(e)] or errors[:1]
         main = self.scan.tree.main
-        teller = Teller(self.scan.files, None if main.label else main, self.source.origin)
-        advice = [*hints.advise(errors, self.scan, self.pruner, teller), *advice]
+        teller = Teller(self.includes.files, None if main.label else main, self.source.origin)
+        advice = [*hints.advise(errors, self.scan, self.pruner, teller, self.arch), *advice]
         return CompileError(
             "\n".join([f"Cannot {what} for {self.arch}.", teller.tell_errors(errors), *advice])
         )
+
+    def how_to_define(self) -> str:
+        """The advice for a name without a definition, which may be among what was dropped."""
+        declared = {found.name for found in self.scan.outline.declarations if found.body is None}
+        dropped = [
+            f"\n  The definition of `{found.name}` was dropped: {reason}."
+            for found, reason in self.pruner.dropped.items()
+            if reason and found.on_device and found.body is not None and found.name in declared
+        ]
+        return undefined.IN_SOURCE + "".join(dropped[:5])
 
 
 def _includes(names: Sequence[str]) -> str:
@@ -218,16 +268,3 @@ def errors_in(log: str) -> list[Diagnostic]:
 def is_in_request(error: Diagnostic) -> bool:
     """Whether an error is in what we appended to the source."""
     return error.file in ("__nv_name_map", standins.FOLDER + "probe.h", nvrtc.MAIN_NAME)
-
-
-@functools.cache
-def _own_digest() -> str:
-    """A hash of jaxkern's own part in a compilation, so that no upgrade reads stale entries."""
-    digest = hashlib.sha256()
-    package = os.path.dirname(os.path.dirname(__file__))
-    for folder in ("", "_compile", "_source", "_source/include"):
-        for name in sorted(os.listdir(os.path.join(package, folder))):
-            if name.endswith((".py", ".h")):
-                with open(os.path.join(package, folder, name), "rb") as stream:
-                    digest.update(stream.read())
-    return digest.hexdigest()

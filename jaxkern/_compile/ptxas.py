@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import os
 import re
 from collections.abc import Sequence
 
-from jaxkern._compile import cache, toolchain, tools
+from jaxkern._compile import cache, fingerprints, nvrtc, toolchain, tools, undefined
+from jaxkern._compile.base import capability_of
 from jaxkern._errors import CompileError, ToolchainError
 
 
@@ -15,7 +15,8 @@ def assemble(ptx: str, arch: str, options: Sequence[str] = ()) -> bytes:
     program = toolchain.program("ptxas")
     entry = re.search(r"\.entry\s+([\w$]+)", ptx)
     label = f"{entry[1] if entry else 'ptx'}-{arch}"
-    name = cache.entry_name(label, "cubin", ptx, arch, tuple(options), os.path.getsize(program))
+    files = (fingerprints.of_binary(program), *fingerprints.of_options(options))
+    name = cache.entry_name(label, "cubin", ptx, arch, tuple(options), *files)
     return cache.fetch(name, lambda: _run(program, ptx, arch, options))
 
 
@@ -23,9 +24,14 @@ def _run(program: str, ptx: str, arch: str, options: Sequence[str]) -> bytes:
     cubin, log = tools.make_cubin([program, f"-arch={arch}", *options], "kernel.ptx", ptx.encode())
     if cubin is not None:
         return cubin
-    if "Unsupported .version" in log or "is not defined for option 'gpu-name'" in log:
+    if "Unsupported .version" in log:
         raise ToolchainError(
-            f"{program} is too old for this PTX or for {arch}:\n{log}\n"
-            f"Run: pip install --upgrade {toolchain.wheel('nvcc')}"
+            f"{program} is too old for this PTX:\n{log}\n{toolchain.advise_upgrade()}\n"
+            "Or build the PTX with an older CUDA, or load a cubin."
         )
+    if "is not defined for option 'gpu-name'" in log:
+        advice = toolchain.advise_on_target(capability_of(arch), nvrtc.supported_architectures())
+        raise ToolchainError(f"{program} does not know {arch}.\n{advice}")
+    if unresolved := undefined.in_log(log, undefined.IN_IMAGE):
+        raise unresolved
     raise CompileError(f"ptxas could not assemble the PTX for {arch}:\n{log}")

@@ -6,11 +6,12 @@ The driver could do the second step, but only one as new as the compiler.
 from __future__ import annotations
 
 import contextlib
+import glob
 import os
 import re
 from collections.abc import Iterable
 
-from jaxkern._compile import nvrtc, toolchain, tools
+from jaxkern._compile import fingerprints, nvrtc, toolchain, tools
 from jaxkern._compile.flags import Flags
 from jaxkern._errors import CompileError, ToolchainError
 from jaxkern._source.files import File
@@ -21,9 +22,11 @@ HEADER = "cuda_tile.h"
 _OLDEST = (13, 3)
 _OPTION = "--enable-tile"
 _INSTALL = (
-    "Install jaxkern's extra `tile`, or run: pip install --upgrade 'cuda-bindings>=13.3,<14' "
+    "Install jaxkern's extra `tile`, or run: pip install --upgrade 'cuda-bindings>=13,<14' "
     "'cuda-toolkit[nvrtc,tileiras,nvcc,nvvm,nvjitlink,cudart,crt,cccl]>=13.3,<14'\n"
-    "  Or compile it on another machine, and run it here through jk.load or jax.export."
+    "  That does not go with the extra `cuda12`, or with a PyTorch that pins an older CUDA. Then "
+    "compile in another environment, and run the result here through jk.load or jax.export, on a "
+    "driver for CUDA 13."
 )
 _TRIVIAL = "__tile_global__ void trivial(float* x) { *x = 1; }"
 
@@ -56,11 +59,8 @@ def support() -> tuple[tuple[str, ...], dict[str, str]]:
 
 def too_old() -> str | None:
     """Which of the parts that read Tile C++ is too old for it, if any."""
-    from cuda.bindings import __version__
-
     versions = {
         f"NVRTC at {toolchain.nvrtc().path}": toolchain.nvrtc().version,
-        "cuda-bindings": _version(__version__),
         # Older ones crash the compiler, and this process with it.
         "the runtime's headers": toolchain.headers().version or _OLDEST,
     }
@@ -85,10 +85,12 @@ def assembler(subject: str = "CUDA Tile C++") -> str:
         raise unusable(subject, "tileiras is not in the wheels, the toolkit or on PATH.") from None
 
 
-def identity(program: str) -> list[int]:
-    """Tells apart the builds of tileiras and of the ptxas that it runs."""
-    paths = (program, _ptxas_of(program))
-    return [os.path.getsize(path) for path in paths if os.path.isfile(path)]
+def identity(program: str) -> list[str]:
+    """Tells apart the builds of tileiras, and of the ptxas and the libraries that it uses."""
+    root = glob.escape(os.path.dirname(os.path.dirname(os.path.realpath(program))))
+    patterns = ("lib*/libnvvm.so*", "nvvm/lib*/libnvvm.so*", "lib*/libnvJitLink.so*")
+    libraries = [path for each in patterns for path in sorted(glob.glob(f"{root}/{each}"))]
+    return [fingerprints.of_binary(path) for path in (program, _ptxas_of(program), *libraries)]
 
 
 def assemble(program: str, ir: bytes, arch: str, name: str) -> tuple[bytes, str]:

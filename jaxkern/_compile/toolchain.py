@@ -7,12 +7,19 @@ import functools
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from jaxkern._compile import fingerprints
 from jaxkern._errors import ToolchainError
 
-_CUDA12_WHEELS = ("cuda_nvrtc", "cuda_runtime", "cuda_cccl", "cuda_nvcc")
+_CUDA12_WHEELS = ("cuda_nvrtc", "cuda_runtime", "cuda_cccl", "cuda_nvcc", "curand")
+_CUDA12 = "install jaxkern with its extra `cuda12`, in a fresh environment"
+
+GPU_EXTRAS = (
+    "jaxkern's extra `cuda13`, or `cuda12` for a driver older than 580 or a GPU older than sm_75"
+)
+"""What brings JAX's GPU plugin and CUDA's libraries."""
 
 
 class Nvrtc(NamedTuple):
@@ -57,6 +64,23 @@ def wheel(component: str) -> str:
     )
 
 
+def advise_on_target(capability: int, known: Sequence[int]) -> str:
+    """What to do about a compute capability that a compiler for the `known` ones has refused."""
+    text = f"CUDA {major_version()} here compiles for {', '.join(f'sm_{n}' for n in known)}."
+    if 50 <= capability < 75 and major_version() > 12:
+        return f"{text} For older GPUs, such as a V100, {_CUDA12}."
+    if capability > max(known) or (capability in (88, 103, 110, 121) and capability not in known):
+        return f"{text} {advise_upgrade()}"
+    return f"{text} Only sm_90 and later take the suffix a, and sm_100 and later f."
+
+
+def advise_upgrade() -> str:
+    """How to get newer compilers. CUDA 12 ended with 12.9."""
+    if major_version() == 12 and nvrtc().version >= (12, 9):
+        return "That needs CUDA 13: install jaxkern afresh, without its extra `cuda12`."
+    return f"Run: pip install --upgrade {' '.join(map(wheel, ('nvrtc', 'nvcc', 'runtime')))}"
+
+
 @functools.cache
 def roots() -> tuple[str, ...]:
     """The folders that may hold parts of a toolkit: wheels first, then the system's."""
@@ -83,7 +107,8 @@ def nvrtc() -> Nvrtc:
     minors = {int(m[1]): m[0] for file in os.listdir(folder) if (m := re.match(pattern, file))}
     version = (major_version(), max(minors, default=0))
     builtins = tuple(os.path.join(folder, minors[minor]) for minor in sorted(minors)[-1:])
-    return Nvrtc(path, builtins, version, f"{version} {os.path.getsize(path)} {os.uname().machine}")
+    builds = [fingerprints.of_binary(each) for each in (path, *builtins)]
+    return Nvrtc(path, builtins, version, f"{version} {builds}")
 
 
 def _ask_pathfinder(name: str) -> str:
@@ -135,7 +160,8 @@ def headers() -> Headers:
     candidates = [
         root + tail for root in _matching_roots() for tail in ("/include", "/include/cccl")
     ]
-    folders, missing, identity = [], [], []
+    folders, missing = [], []
+    identity: list[object] = []
     for component, marker in markers.items():
         folder = next((f for f in candidates if os.path.isfile(f"{f}/{marker}")), None)
         if folder is None:
@@ -143,10 +169,12 @@ def headers() -> Headers:
             continue
         folders.append(folder)
         identity += [
-            os.path.getsize(f"{folder}/{marker}"),
+            fingerprints.of_binary(f"{folder}/{marker}"),
             _macro(f"{folder}/{marker}", "CCCL_VERSION"),
         ]
         identity += [_macro(f"{folder}/cuda_runtime_api.h", "CUDART_VERSION")]
+    # cuRAND's are optional, and in a wheel of CUDA 12 they have a folder of their own.
+    folders += [f for f in candidates if os.path.isfile(f"{f}/curand_kernel.h")][:1]
     return Headers(tuple(dict.fromkeys(folders)), tuple(missing), repr(identity))
 
 

@@ -9,7 +9,7 @@ import re
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from jaxkern._compile import build, templates, tile
+from jaxkern._compile import build, templates, tile, undefined
 from jaxkern._compile.base import Compiled, DType, Function, Hint, Unit, lookup
 from jaxkern._compile.diagnostics import Origin
 from jaxkern._compile.flags import translate
@@ -29,6 +29,8 @@ from jaxkern._types import CType, Parameter
 
 # A function may exist for some targets only, and is looked for in each of these.
 _LISTED_TARGETS = ("sm_90a", "sm_80", "sm_100a", "sm_120a", "sm_75")
+_BINARIES = {b"\x7fELF": "a cubin or a host's binary", b"\x50\xed\x55\xba": "a fatbin"}
+_FOR_LOAD = "Give a cubin, a fatbin or PTX to jk.load."
 
 
 def from_text(
@@ -46,11 +48,19 @@ def from_text(
             f"The source must be a str of CUDA C++, got {type(text).__name__}. Use "
             "Module.from_file for a path, and jk.load for a cubin, a fatbin or PTX."
         )
-    if len(text) < 4096 and re.fullmatch(r"(?!.*//)[^\n;{}#*]+\.(cu|cuh|ptx|cubin)", text):
+    if len(text) < 4096 and re.fullmatch(r"(?!.*//)[^\n;{}#*]+\.(cu|cuh|ptx|cubin|fatbin)", text):
         raise ArgumentError(
             f"{text!r} is a file's name, not CUDA C++. Use Module.from_file or jk.load."
         )
-    return _unit(lambda: text, None, defines, options, include_dirs, headers, origin)
+    return _unit(
+        lambda: _source_text(text, "The text"),
+        None,
+        defines,
+        options,
+        include_dirs,
+        headers,
+        origin,
+    )
 
 
 def from_file(
@@ -68,7 +78,22 @@ def from_file(
     if not os.path.isfile(full):
         problem = "is a folder" if os.path.isdir(full) else "does not exist"
         raise MissingFileError(f"{full:.300} {problem}. Give the path of a .cu or .cuh file.")
-    return _unit(lambda: files.read(full), full, defines, options, include_dirs, headers, None)
+    return _unit(
+        lambda: _source_text(_read(full), full), full, defines, options, include_dirs, headers, None
+    )
+
+
+def _read(path: str) -> str:
+    with contextlib.suppress(OSError), open(path, "rb") as stream:
+        if kind := _BINARIES.get(stream.read(4)):
+            raise CompileError(f"{path} is {kind}, not CUDA C++.\n  {_FOR_LOAD}")
+    return files.read(path)
+
+
+def _source_text(text: str, label: str) -> str:
+    if re.match(r"(?s)\ufeff?(?:\s|//[^\n]*+|/\*.*?\*/)*+\.version\s", text):
+        raise CompileError(f"{label} is PTX, not CUDA C++.\n  {_FOR_LOAD}")
+    return text
 
 
 def _unit(
@@ -195,6 +220,11 @@ class SourceFunction(Function):
         return self._scan.head(self._overloads[0]) if len(self._overloads) == 1 else None
 
     @property
+    def is_only_declared(self) -> bool:
+        declarations = self._scan.functions.get(self.name, [])
+        return bool(declarations) and all(found.body is None for found in declarations)
+
+    @property
     def expression(self) -> str:
         """Its name and template arguments as C++ text."""
         if not self.arguments and not (self.head and self.head.template):
@@ -228,6 +258,8 @@ class SourceFunction(Function):
                     f"{self.name} is a Tile kernel, which takes no `symbols`.\n"
                     f"  Pass `{variables[0]}` through a pointer parameter."
                 )
+            if self.is_only_declared:
+                raise undefined.kernel(self.name)
             return build.tile_kernel(source, arch, self.name, self.expression)
         full_names = [_variable(source.scan(arch), name) for name in variables]
         return build.kernel(

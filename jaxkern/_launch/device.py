@@ -71,7 +71,7 @@ class Device:
 
 def device() -> Device:
     """The target: the `arch` of `jk.options` if set, else the local GPU, else the interpreter."""
-    named, local = current().arch, _local_arch()
+    named, local = current().arch, local_arch()
     if named is not None:
         return Device(named, local is not None and capability_of(local) == capability_of(named))
     return Device(local, is_local=True) if local else Device(INTERPRETER_ARCH, is_interpreter=True)
@@ -83,7 +83,8 @@ def real_arch(arch: str) -> str:
 
 
 @functools.cache
-def _local_arch() -> str | None:
+def local_arch() -> str | None:
+    """That of this machine's GPU, if JAX has one."""
     try:
         gpu = jax.local_devices(backend="cuda")[0]
     except RuntimeError:

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 
 from jaxkern._compile.base import Compiled
+from jaxkern._compile.toolchain import GPU_EXTRAS
 from jaxkern._errors import LaunchError, ToolchainError
 
 
@@ -27,7 +28,7 @@ def api() -> Any:
         raise ToolchainError(
             "This needs a GPU and its driver. Looked for libcuda.so.1 and got: "
             f"{getattr(status, 'name', status)}\n"
-            "  Install NVIDIA's driver, and JAX's GPU plugin with jaxkern's extra `cuda13`."
+            f"  Install NVIDIA's driver, and JAX's GPU plugin with {GPU_EXTRAS}."
         )
     return driver
 
@@ -50,7 +51,7 @@ def default_ordinal() -> int:
     except RuntimeError as error:
         raise ToolchainError(
             f"This needs a GPU, and JAX has none: {error}\n"
-            "  Install JAX's GPU plugin with jaxkern's extra `cuda13`."
+            f"  Install JAX's GPU plugin with {GPU_EXTRAS}, and let JAX_PLATFORMS allow cuda."
         ) from None
 
 

@@ -190,9 +190,12 @@ def _with_cluster(
         )
     most = 16 if attributes.get(settings, "non_portable_cluster_size_allowed") else 8
     if math.prod(cluster) > most:
+        advice = "Use a smaller one."
+        if math.prod(cluster) <= 16:
+            advice = "with_attributes(non_portable_cluster_size_allowed=1) allows up to 16."
         raise LaunchError(
             f"{name}: cluster {cluster} has {math.prod(cluster)} blocks, but at most {most} are "
-            "allowed.\n  with_attributes(non_portable_cluster_size_allowed=1) allows up to 16."
+            f"allowed.\n  {advice}"
         )
     if any(blocks % size for blocks, size in zip(shape.grid, cluster, strict=True)):
         raise LaunchError(

@@ -11,11 +11,12 @@ from typing import Any
 
 from jaxkern._compile.base import Compiled
 from jaxkern._compile.binary import Code, undeclared
-from jaxkern._errors import ArgumentError, LaunchError
+from jaxkern._errors import ArgumentError, LaunchError, ToolchainError
 from jaxkern._launch import driver
 from jaxkern._launch.arrays import describe
 
 _PROCESS = os.urandom(16)
+_OLDEST_DRIVER = 12040  # the first with cuFuncGetParamInfo
 
 
 class Pointer(Code):
@@ -27,6 +28,12 @@ class Pointer(Code):
     def __init__(self, handle: Any) -> None:
         self._owner = handle  # CuPy's handles and our own keep their module loaded.
         address = _address(handle)
+        if (version := driver.call("cuDriverGetVersion")) < _OLDEST_DRIVER:
+            raise ToolchainError(
+                "from_pointer needs a driver for CUDA 12.4 (550 or later) to read the kernel's "
+                f"parameters, but this one is for {version // 1000}.{version % 1000 // 10}.\n"
+                "  Upgrade it, or give the kernel's cubin or PTX to jk.load."
+            )
         with driver.default_context():
             function = _function(address)
             symbol = driver.call("cuFuncGetName", function).decode()

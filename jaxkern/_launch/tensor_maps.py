@@ -13,6 +13,8 @@ from jaxkern._launch.device import MOST_SHARED
 _DATA_TYPES = {"int32": 3, "int64": 5, "float16": 6, "float32": 7, "float64": 8, "bfloat16": 9}
 _UNSIGNED = {1: 0, 2: 1, 4: 2, 8: 4}
 _SWIZZLES = {None: 0, 32: 1, 64: 2, 128: 3}
+# Older drivers take 2**32, but a kernel's coordinates are signed and have 32 bits.
+_LONGEST_AXIS = 2**31
 
 
 def descriptor(tensor_map: TensorMap, buffer: Buffer, slot: Slot) -> Descriptor:
@@ -29,10 +31,12 @@ def descriptor(tensor_map: TensorMap, buffer: Buffer, slot: Slot) -> Descriptor:
 
 def _problem(tensor_map: TensorMap, shape: tuple[int, ...], itemsize: int) -> str | None:
     box, swizzle = tensor_map.box, tensor_map.swizzle
-    if not 1 <= len(shape) <= 5 or not all(1 <= size <= 2**32 for size in shape):
-        return "TMA takes one to five axes, each of 1 to 2**32 elements."
+    if not 1 <= len(shape) <= 5 or not all(1 <= size <= _LONGEST_AXIS for size in shape):
+        return "TMA takes one to five axes, each of 1 to 2**31 elements."
     if itemsize not in _UNSIGNED:
         return "TMA takes elements of 1, 2, 4 or 8 bytes."
+    if math.prod(shape[1:]) * itemsize >= 2**40:
+        return "TMA takes strides below 2**40 bytes."
     if len(box) != len(shape):
         return f"The box needs a size for each of the {len(shape)} axes."
     if not all(1 <= size <= 256 for size in box):

@@ -1,6 +1,7 @@
 """A snapshot of a source and the headers of its own that it may include.
 
 The compiler gets these texts and no folder to search, so it sees exactly what the cache key holds.
+Only the toolkit's own folders are searched, and `fingerprints` stands for what is found there.
 """
 
 from __future__ import annotations
@@ -26,6 +27,14 @@ _REQUEST = (
     r'(?P<header>"[^"\n]{1,1024}+"|<[^>\n]{1,1024}+>)'
 )
 
+_GAP = r"(?:[ \t]|\\\n|/\*(?s:.{0,999}?)\*/)*+"
+_INCLUDE = rf"\#{_GAP}include\b"
+# The ways to a file that the compiler follows by itself, and so to files that no key holds.
+_UNFOLLOWED = (
+    rf"include_next\b|%:{_GAP}include|\#{_GAP}(?:embed\b|i[nclud]{{0,5}}\\\n)"
+    rf'|(?<!define )__has_include{_GAP}\((?!{_GAP}["<])'
+)
+
 
 class File:
     """One text. Its `name` is the same on every machine, and the user knows it by `label`."""
@@ -42,6 +51,23 @@ class File:
     def requests(self) -> list[re.Match[str]]:
         """Every literal `#include` and `__has_include`, whether or not an `#if` selects it."""
         return list(re.finditer(_REQUEST, self.text)) if "include" in self.text else []
+
+    @functools.cached_property
+    def computed(self) -> list[tuple[int, str, str]]:
+        """The offset, the text and the operand of every other `#include`, selected or not."""
+        if "include" not in self.text:
+            return []
+        return [
+            (start, token, token[match.end() :])
+            for token, start in zip(*self.tokens, strict=True)
+            if token[0] == "#"
+            and (match := re.match(_INCLUDE, token))
+            and not re.match(_REQUEST, token)
+        ]
+
+    @functools.cached_property
+    def has_unfollowed_requests(self) -> bool:
+        return bool(re.search(_UNFOLLOWED, self.text))
 
     @functools.cached_property
     def _line_starts(self) -> list[int]:
@@ -74,7 +100,8 @@ class Tree:
     ) -> None:
         home = [os.path.dirname(path)] if path else []
         # A second CUDA toolkit's headers must not mix with those that match the compiler.
-        self.folders = home + [f for f in folders if not os.path.exists(f + "/cuda_runtime.h")]
+        self.toolkits = [f for f in folders if os.path.exists(f + "/cuda_runtime.h")]
+        self.folders = home + [f for f in folders if f not in self.toolkits]
         self._headers = {os.path.normpath(name): value for name, value in headers.items()}
         self._files: dict[str, File] = {}
         self._names: set[str] = set()

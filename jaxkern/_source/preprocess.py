@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import bisect
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from jaxkern._source import conditions
 from jaxkern._source.files import File, Tree, check_depth
@@ -35,7 +35,8 @@ class Stream:
         self.consulted: set[str] = set()  # tokens in conditions
         self.defined: set[str] = set()  # macros
         self.foreign: set[str] = set()  # included headers that are not the user's
-        self.computed: dict[tuple[File, int], tuple[str, str]] = {}  # `#include MACRO`: its header
+        self.included: dict[tuple[File, int], list[str]] = {}  # what each `#include` named
+        self.tested: list[tuple[File, str]] = []  # the headers in `__has_include`
         self._order: list[File] = []
 
     def place(self, file: File) -> int:
@@ -150,10 +151,10 @@ class _Reader:
         if operand and is_name(operand[0]):
             header = "".join(self.macros.expand(operand))
             header = header.replace(" ", "") if len(operand) > 1 else header
-            self.stream.computed[file, file.tokens.starts[index]] = (directive, header)
         else:
             header = match[0] if (match := re.search(r'"[^"]++"|<[^<>]++>', directive)) else ""
         if len(header) > 2:
+            self.stream.included.setdefault((file, file.tokens.starts[index]), []).append(header)
             found = self.tree.resolve(file, header)
             if isinstance(found, File):
                 self.read(found, depth + 1)
@@ -176,11 +177,25 @@ class _Reader:
             if token in ("defined", "__has_include"):
                 operand = next(rest, "")
                 if operand == "(":
-                    operand = "".join(iter(lambda: next(rest, ")"), ")"))
+                    inside = _until_closed(rest)
+                    is_computed = token == "__has_include" and inside and is_name(inside[0])
+                    operand = "".join(self.macros.expand(inside) if is_computed else inside)
                 if token == "defined":
                     token = str(int(operand in self.macros.table or operand == "__has_include"))
                 else:
                     found = self.tree.resolve(file, operand) if len(operand) > 2 else ""
+                    self.stream.tested += [(file, operand)] * isinstance(found, File)
                     token = str(int(bool(found) or (found is None and operand[1:3] == "cu")))
             result.append(token)
         return result
+
+
+def _until_closed(tokens: Iterator[str]) -> list[str]:
+    """Takes the tokens up to the parenthesis that closes one just taken."""
+    inside, depth = [], 1
+    for token in tokens:
+        depth += {"(": 1, ")": -1}.get(token, 0)
+        if not depth:
+            break
+        inside.append(token)
+    return inside

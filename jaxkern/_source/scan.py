@@ -13,6 +13,7 @@ from jaxkern._source.blanking import Edit, apply
 from jaxkern._source.declarations import ATTRIBUTES, KERNEL_QUALIFIERS, Declaration, Outline, Role
 from jaxkern._source.files import File, Tree
 from jaxkern._source.heads import Head, head, parameter_names
+from jaxkern._source.includes import Includes
 from jaxkern._source.macros import Macros
 from jaxkern._source.preprocess import preprocess
 from jaxkern._source.pruning import Pruner
@@ -28,7 +29,8 @@ class Scan:
         self.tree, self.roots = tree, roots
         self.stream = preprocess(tree, roots, predefined)
         self.outline = Outline(self.stream.texts)
-        self.files = tree.reach([*roots, *self.stream.bases])
+        self.includes = Includes(tree, [*roots, *self.stream.bases], self.stream)
+        self.files = self.includes.files
         self.functions: dict[str, list[Declaration]] = defaultdict(list)
         self.variables: list[str] = []
         self._classes: dict[str, list[Declaration]] = defaultdict(list)
@@ -98,12 +100,6 @@ class Scan:
         place = f"{file.label}:" if file.label else "line "
         return f"{place}{line}: {join(tokens)}"
 
-    def links(self) -> list[str]:
-        """Where each include leads, which with the texts decides what the compiler sees."""
-        headers = [(file, request["header"]) for file in self.files for request in file.requests]
-        headers += [(file, header) for (file, _), (_, header) in self.stream.computed.items()]
-        return [self._target(file, header) for file, header in headers if len(header) > 2]
-
     def class_head(self, name: str) -> Head | None:
         """The head of the class of that name, unless there are several."""
         found = self._classes.get(name, [])
@@ -155,35 +151,6 @@ class Scan:
         """What to drop when compiling for the names in the text `wanted`."""
         names = {*Macros(self.stream.macros.table).expand(split(wanted))}
         return Pruner(self.stream, self.outline, filter(is_name, names))
-
-    def texts(self, edits: Mapping[File, list[Edit]]) -> dict[str, str]:
-        """Each file by its alias, after `edits`, with its includes pointing at those aliases."""
-        edits = defaultdict(list, {file: list(items) for file, items in edits.items()})
-        for (file, start), (directive, header) in self.stream.computed.items():
-            if len(header) > 2:
-                target = self._target(file, header)
-                breaks = "\n" * directive.count("\n")
-                edits[file].append((start, start + len(directive), f"#include {target}{breaks}"))
-        return {
-            file.alias: self._redirect(file, apply(file.text, edits[file])) for file in self.files
-        }
-
-    def _target(self, file: File, header: str) -> str:
-        found = self.tree.resolve(file, header)
-        name = found.alias if isinstance(found, File) else found
-        # In quotes, CUDA's own headers would be looked for in the working directory too.
-        return f"<{header[1:-1]}>" if name is None else f'"{name or standins.FOLDER + "empty.h"}"'
-
-    def _redirect(self, file: File, text: str) -> str:
-        changes = []
-        written = {request["header"] for request in file.requests}
-        for request in File("", text, "").requests:
-            header = request["header"]
-            if header in written and not (
-                request["test"] and self.tree.resolve(file, header) == ""
-            ):
-                changes.append((*request.span("header"), self._target(file, header)))
-        return apply(text, changes)
 
     def prelude(self, edits: Mapping[File, list[Edit]], extra: str) -> tuple[list[str], str]:
         """The headers and lines that supply the names left after `edits`, and those in `extra`."""

@@ -36,7 +36,7 @@ def load() -> None:
     except (RuntimeError, OSError) as error:
         raise ToolchainError(
             f"jk.fft needs cuFFT, which did not load: {error}\n"
-            "  Install it with JAX's GPU plugin, by jaxkern's extra `cuda13`."
+            f"  Install it with JAX's GPU plugin, by {toolchain.GPU_EXTRAS}."
         ) from None
 
 

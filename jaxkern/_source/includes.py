@@ -1,0 +1,120 @@
+"""Points the includes of a source at the texts that the compiler is given.
+
+A literal one is rewritten. What `#include MACRO` names only the compiler knows for sure, so it is
+made to ask for that under a prefix, where it finds nothing on disk:
+
+    #include CONFIG    ->    #include __JK_HEADER(3, CONFIG)    ->    <jaxkern/3/"config.h">
+
+Each name that preprocessing foresaw is a header of one line, which includes the real one. Any other
+fails, and the error says what to add for the next attempt.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+
+from jaxkern._source import standins
+from jaxkern._source.blanking import Edit, apply
+from jaxkern._source.files import File, Tree
+from jaxkern._source.preprocess import Stream
+
+MACRO = "__JK_HEADER"
+DEFINITION = f"#define {MACRO}(site, ...) <{standins.FOLDER}site/__VA_ARGS__>\n"
+PREFIX = rf"{standins.FOLDER}(\d+)/"
+
+Site = tuple[File, int]
+"""A computed include, by its offset."""
+
+
+class Includes:
+    """The `files` that `roots` may reach. `surprises` are the headers that were not foreseen."""
+
+    def __init__(
+        self,
+        tree: Tree,
+        roots: Sequence[File],
+        stream: Stream,
+        surprises: tuple[tuple[Site, str], ...] = (),
+    ) -> None:
+        self._tree, self._stream, self._surprises = tree, stream, surprises
+        self.files = tree.reach(roots)
+        unfollowed = any(file.has_unfollowed_requests for file in self.files)
+        self.is_known = not (surprises or unfollowed)
+        """Whether `files` and `links` tell all that the compiler will read."""
+        # The compiler looks for the operand of `__has_include(MACRO)` by its plain name.
+        tested = {h[1:-1]: tree.resolve(file, h) for file, h in stream.tested if unfollowed}
+        self._tested = {name: file for name, file in tested.items() if isinstance(file, File)}
+        if self._tested:
+            self.files = tree.reach([*self.files, *self._tested.values()])
+        self._sites = [(file, start) for file in self.files for start, *_ in file.computed]
+        self._named = [
+            (number, header)
+            for number, site in enumerate(self._sites)
+            for header in dict.fromkeys(stream.included.get(site, ()))
+        ]
+        self._named += [(self._sites.index(site), header) for site, header in surprises]
+
+    def after(self, log: str) -> Includes | None:
+        """The includes with the header that the compiler asked for in vain, if there is one."""
+        match = re.search(rf'open source file "{PREFIX}(".+"|<.+)"', log)
+        if not match:
+            return None
+        site = self._sites[int(match[1])]
+        header = match[2] if match[2][0] == '"' else match[2] + ">"
+        if (site, header) in self._surprises:
+            return None
+        found = self._tree.resolve(site[0], _trimmed(header))
+        roots = [*self.files, found] if isinstance(found, File) else self.files
+        return Includes(self._tree, roots, self._stream, (*self._surprises, (site, header)))
+
+    def links(self) -> list[str]:
+        """Where each include leads, which with the texts decides what the compiler sees."""
+        headers = [(file, request["header"]) for file in self.files for request in file.requests]
+        headers += [(self._sites[number][0], header) for number, header in self._named]
+        return [self._target(file, header) for file, header in headers]
+
+    def texts(self, edits: Mapping[File, list[Edit]]) -> dict[str, str]:
+        """Each file by its alias, after `edits`, with its includes pointing at those aliases."""
+        numbers = {site: number for number, site in enumerate(self._sites)}
+        texts = {name: f'#include "{file.alias}"\n' for name, file in self._tested.items()}
+        for file in self.files:
+            changes = list(edits.get(file, ()))
+            for start, directive, operand in file.computed:
+                line = f"#include {MACRO}({numbers[file, start]}, {_uncommented(operand)})"
+                changes.append((start, start + len(directive), line + "\n" * directive.count("\n")))
+            texts[file.alias] = self._redirect(file, apply(file.text, changes))
+        for number, header in self._named:
+            file, start = self._sites[number]
+            texts[f"{standins.FOLDER}{number}/{header.removesuffix('>')}"] = (
+                f'#line {file.line_number(start)} "{file.alias}"\n'
+                f"#include {self._target(file, _trimmed(header))}\n"
+            )
+        return texts
+
+    def _target(self, file: File, header: str) -> str:
+        found = self._tree.resolve(file, header)
+        name = found.alias if isinstance(found, File) else found
+        # In quotes, CUDA's own headers would be looked for in the working directory too.
+        return f"<{header[1:-1]}>" if name is None else f'"{name or standins.FOLDER + "empty.h"}"'
+
+    def _redirect(self, file: File, text: str) -> str:
+        changes = []
+        written = {request["header"] for request in file.requests}
+        for request in File("", text, "").requests:
+            header = request["header"]
+            if header in written and not (
+                request["test"] and self._tree.resolve(file, header) == ""
+            ):
+                changes.append((*request.span("header"), self._target(file, header)))
+        return apply(text, changes)
+
+
+def _trimmed(header: str) -> str:
+    return f"<{header[1:-1].strip()}>" if header[0] == "<" else header
+
+
+def _uncommented(operand: str) -> str:
+    """The operand on one line, without the comment that would swallow what is put after it."""
+    joined = operand.replace("\\\n", "")
+    return re.sub(r'(?s)("[^"]*")|/\*.*?\*/|//.*', lambda match: match[1] or " ", joined).strip()
