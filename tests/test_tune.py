@@ -229,6 +229,36 @@ def test_a_second_run_times_nothing_whatever_the_values(timed):
     assert not timed
 
 
+@pytest.mark.parametrize(
+    "weigh",
+    [
+        lambda w: lambda x: x * w,
+        lambda w: jax.jit(lambda x: x * jnp.asarray(w)),
+        lambda w: lambda x: jax.lax.cond(x[0] < 99, lambda: x * w, lambda: x),
+        lambda w: (lambda ref: lambda x: x * ref[...])(jax.new_ref(jnp.asarray(w))),
+        lambda w: lambda x: jax.pure_callback(lambda x: np.asarray(x) * w, x, x),
+    ],
+    ids=["closure", "inner jit", "branch", "Ref", "callback"],
+)
+def test_a_verdict_does_not_outlive_the_weights_that_the_function_closes_over(weigh):
+    right, wrong = np.ones((2, 64), np.float32)
+    wrong[32] = 3
+
+    def tune(w):
+        scale = weigh(w)
+        return jk.tune(lambda x: twice(scale(x)), X, expected=2 * X)
+
+    tune(right)
+    with pytest.raises(jk.Error, match="differs"):
+        tune(wrong)
+
+
+def test_a_traced_count_of_steps_is_timed_again(timed):
+    for work in (1, 2, 1):
+        jk.tune(twice, X, jnp.int32(work))
+    assert len(timed) == 2
+
+
 def test_a_remembered_time_does_not_vouch_for_an_answer():
     assert errors(jk.tune(twice, X, factor=[2, 3])) == [None, None]
     assert jk.tune(twice, X, expected=3 * X, factor=[2, 3]).best == {"factor": 3}

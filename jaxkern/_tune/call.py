@@ -4,15 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import os
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxkern._errors import ArgumentError
 from jaxkern._launch import options
+from jaxkern._tune import keys
 from jaxkern._tune.space import OUTSIDE
 
 # JAX keeps these for each thread, and they change what a function traces to.
@@ -25,6 +25,13 @@ _SETTINGS = (
     jax.numpy_dtype_promotion,
     jax.numpy_rank_promotion,
 )
+
+
+class Lowering(NamedTuple):
+    """A program, and a hash of the arrays that it closes over."""
+
+    lowered: jax.stages.Lowered
+    constants: str
 
 
 class Call:
@@ -53,13 +60,19 @@ class Call:
             functools.partial(jax.set_mesh, jax.sharding.get_mesh()),
             *(functools.partial(setting, setting.value) for setting in _SETTINGS),
         ]
+        # A number may be a length or a count of steps, so unlike an array's values it sets a time.
+        self.setting = (
+            keys.machine(self.devices),
+            keys.digest(x for x in self.arrays if not x.ndim),
+        )
+        self._digests: dict[int, tuple[Any, str]] = {}
 
-    def machine(self) -> tuple[object, ...]:
-        """All outside the program that decides its speed."""
-        kinds = [(device.platform, device.device_kind) for device in self.devices]
-        return kinds, os.uname().machine, jax.__version__, os.environ.get("XLA_FLAGS", "")
+    @functools.cached_property
+    def values(self) -> str:
+        """A hash of the arguments."""
+        return keys.digest(self.arrays)
 
-    def lower(self, config: Mapping[str, Any]) -> jax.stages.Lowered:
+    def lower(self, config: Mapping[str, Any]) -> Lowering:
         """The program of a configuration, which takes `arrays`. This compiles its kernels."""
 
         def tuned(*arrays: jax.Array) -> Any:
@@ -71,12 +84,21 @@ class Call:
             traced = jax.jit(tuned).trace(*self.arrays)
             if len(traced.jaxpr.in_avals) > len(self.arrays):
                 raise ArgumentError(f"{self.name} closes over a tracer.\n  {OUTSIDE}")
-            return traced.lower()
+            constants = " ".join(map(self._digest, keys.constants(traced.jaxpr)))
+            return Lowering(traced.lower(), constants)
 
-    def compile(self, lowered: jax.stages.Lowered) -> Callable[[], Any]:
+    def _digest(self, array: Any) -> str:
+        """Configurations share their weights, so each is read once, and held to keep its id."""
+        if not isinstance(array, jax.Array):
+            return keys.digest([array])
+        if id(array) not in self._digests:
+            self._digests[id(array)] = (array, keys.digest([array]))
+        return self._digests[id(array)][1]
+
+    def compile(self, program: Lowering) -> Callable[[], Any]:
         """The function that runs a program on the arguments."""
         with self._settings():
-            return functools.partial(lowered.compile(), *self.arrays)
+            return functools.partial(program.lowered.compile(), *self.arrays)
 
     def _settings(self) -> contextlib.ExitStack:
         stack = contextlib.ExitStack()

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import hashlib
-from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -13,21 +11,18 @@ import numpy as np
 
 from jaxkern._errors import ArgumentError
 from jaxkern._op.compare import Tolerance, difference, typical, wide
+from jaxkern._tune import keys
 
 _SAMPLE = 1 << 16
 
 
 class Expected:
-    """The right answer for `arrays`. `digest` is a hash of both."""
+    """The right answer. `digest` is a hash of it."""
 
-    def __init__(self, tree: Any, arrays: Sequence[jax.Array]) -> None:
+    def __init__(self, tree: Any) -> None:
         leaves, self._tree = jax.tree.flatten_with_path(tree)
         self._parts = [_Part(jax.tree_util.keystr(path), _on_host(leaf)) for path, leaf in leaves]
-        digest = hashlib.sha256(str(self._tree).encode())
-        for array in (*(part.values for part in self._parts), *map(_on_host, arrays)):
-            digest.update(f"{array.dtype}{array.shape}".encode())
-            digest.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
-        self.digest = digest.hexdigest()
+        self.digest = f"{self._tree} {keys.digest(part.values for part in self._parts)}"
 
     def mismatch(self, result: Any) -> str | None:
         """How `result` is wrong, or None. Lists and tuples count as alike."""
@@ -36,7 +31,7 @@ class Expected:
         if paths != [part.path for part in self._parts]:
             return f"The result has the structure {tree}, but `expected` has {self._tree}."
         for part, (_, found) in zip(self._parts, leaves, strict=True):
-            if problem := part.mismatch(_without_keys(found)):
+            if problem := part.mismatch(keys.without_keys(found)):
                 return f"The result{part.path} differs from `expected`: {problem}."
         return None
 
@@ -84,13 +79,8 @@ def _all_close(found: jax.Array, wanted: jax.Array, rtol: float, atol: float) ->
     return jnp.allclose(found.astype(common), wanted.astype(common), rtol, atol, equal_nan=True)
 
 
-def _without_keys(array: Any) -> Any:
-    is_key = isinstance(array, jax.Array) and jnp.issubdtype(array.dtype, jax.dtypes.prng_key)
-    return jax.random.key_data(array) if is_key else array
-
-
 def _on_host(value: Any) -> np.ndarray:
-    array = np.asarray(_without_keys(value))
+    array = np.asarray(keys.without_keys(value))
     if array.dtype.kind in "OSUMm":
         raise ArgumentError(
             f"jk.tune: `expected` is the arrays that the function should return, but holds "

@@ -13,19 +13,19 @@ import jax
 from jaxkern._compile import cache
 from jaxkern._errors import Error
 from jaxkern._launch import poison
+from jaxkern._tune import keys
 from jaxkern._tune.call import Call
 from jaxkern._tune.expected import Expected
 from jaxkern._tune.results import Result, spell
 from jaxkern._tune.timing import Run, Stopwatch
-
-_METHOD = 1  # Times that were taken in another way do not compare.
 
 
 class Trial:
     """Keyed by its lowered program, which holds the kernels' code, the launches and the shapes.
 
     A time and a verdict on the answer are kept apart, since only the verdict depends on the values.
-    Other failures are not kept, since memory may be freed and a compiler installed.
+    A crash is kept with the values that caused it. Other failures are not kept, since memory may be
+    freed and a compiler installed.
     """
 
     def __init__(self, call: Call, config: dict[str, Any], expected: Expected | None) -> None:
@@ -45,14 +45,21 @@ class Trial:
         """Compiles what is still to be run, in any thread."""
         with self._recording():
             lowered = self._call.lower(self.config)
-            self.key = cache.entry_name("", "", lowered.as_text(), self._call.machine(), _METHOD)
-            if verdict := recall(self._verdict_entry()):
+            text = lowered.lowered.as_text()
+            mark = "" if keys.is_self_contained(text) else os.urandom(16).hex()  # never met again
+            self.key = cache.entry_name("", "", text, lowered.constants, self._call.setting, mark)
+            crash = recall(self._crash_entry())
+            if crash and crash["values"] == self._call.values:
+                self.error = crash["error"]
+                return
+            verdict = recall(self._verdict_entry(self._expected)) if self._expected else ""
+            if verdict:
                 self.error = verdict
                 return
             if not self.recall_time():
                 self._run = self._call.compile(lowered)
-            if self._expected and verdict is None:
-                with poison.enabled(True):
+            if verdict is None:
+                with poison.enabled(poison.NAN):
                     self._poisoned_run = self._call.compile(self._call.lower(self.config))
 
     def check(self) -> None:
@@ -61,7 +68,7 @@ class Trial:
         if run and self._expected:
             with self.running():
                 self.error = self._expected.mismatch(jax.block_until_ready(run()))
-                remember(self._verdict_entry(), self.error or "")
+                remember(self._verdict_entry(self._expected), self.error or "")
 
     def stopwatch(self) -> Stopwatch:
         self._run = self._run or self._call.compile(self._call.lower(self.config))
@@ -81,13 +88,15 @@ class Trial:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Records an error at run time, and raises if the device has not survived it."""
+        values = self._call.values  # After a crash they cannot be read.
         with self._recording():
             yield
         if self.cause is None or _is_alive(self._call.devices[0]):
             return
-        entry = self._verdict_entry()
+        entry = self._crash_entry()
         path = os.path.join(cache.directory(), entry)
-        remember(entry, f"It crashed the GPU in an earlier run ({path}): {self.error}")
+        error = f"It crashed the GPU in an earlier run ({path}): {self.error}"
+        remember(entry, {"values": values, "error": error})
         raise Error(
             f"{self._call.name} crashed the GPU with {spell(self.config)}: {self.error}\n"
             "  CUDA cannot recover in this process. Run again to resume without that "
@@ -104,9 +113,11 @@ class Trial:
     def _time_entry(self) -> str:
         return cache.entry_name("time", "tuning", self.key)
 
-    def _verdict_entry(self) -> str:
-        data = self._expected.digest if self._expected else ""
-        return cache.entry_name("verdict", "tuning", self.key, data)
+    def _verdict_entry(self, expected: Expected) -> str:
+        return cache.entry_name("verdict", "tuning", self.key, self._call.values, expected.digest)
+
+    def _crash_entry(self) -> str:
+        return cache.entry_name("crash", "tuning", self.key)
 
 
 def recall(entry: str) -> Any:

@@ -46,7 +46,7 @@ def tune(
     configs = configurations(choices, where)
     with jax.core.eval_context():  # The caller may be tracing, and have concrete arrays even so.
         call = Call(fn, args)
-        answer = None if expected is None else Expected(expected, call.arrays)
+        answer = None if expected is None else Expected(expected)
         trials = [Trial(call, config, answer) for config in configs]
         search(call.name, trials)
     results = [trial.result() for trial in trials]
