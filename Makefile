@@ -5,7 +5,9 @@ BIN := $(VENV)/bin
 
 comma := ,
 DRIVER := $(shell nvidia-smi --query-gpu=driver_version --format=csv,noheader 2>/dev/null | grep -m1 -oE '^[0-9]+')
-GPU_EXTRA := $(if $(DRIVER),$(comma)$(shell [ $(DRIVER) -ge 580 ] && echo cuda13 || echo cuda12))
+# CUDA 13 needs the driver 580, and no longer compiles for GPUs before sm_75, such as a V100.
+OLDEST_GPU := $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -E '^[0-9]' | tr -d . | sort -n | head -1)
+GPU_EXTRA := $(if $(DRIVER),$(comma)$(shell [ $(DRIVER) -ge 580 ] && [ $(or $(OLDEST_GPU),75) -ge 75 ] && echo cuda13 || echo cuda12))
 TILE_EXTRA := $(if $(findstring cuda12,$(GPU_EXTRA)),,$(comma)tile)
 EXTRAS ?= test$(TILE_EXTRA)$(GPU_EXTRA)
 WORKERS ?= $(shell n=$$(nproc); echo $$((n < 8 ? n : 8)))

@@ -1,5 +1,6 @@
 """Programs leave the process: through jax.export, and through JAX's persistent cache."""
 
+import importlib.util
 import re
 from pathlib import Path
 
@@ -164,3 +165,33 @@ def test_a_damaged_program_is_an_error(change, request):
     with pytest.raises(jax.errors.JaxRuntimeError, match="damaged"):
         device = jax.devices()[0]
         jax.block_until_ready(device.client.compile_and_load(change(text), [device]).execute([]))
+
+
+TOPOLOGY = r'''
+    import jax, jaxkern as jk
+    from jax.experimental import topologies
+
+    h100 = """
+        platform_name: "CUDA" device_description_str: "NVIDIA H100 80GB HBM3"
+        gpu_device_info {
+          threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048
+          shared_memory_per_block: 49152 core_count: 132 cuda_compute_capability { major: 9 }
+          block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+        }"""
+    topology = topologies.get_topology_desc("", "cuda", target_config=h100, topology="1x1x1")
+    place = jax.NamedSharding(jax.sharding.Mesh(topology.devices, "gpus"), jax.P())
+    cu = jk.Module("""
+        __global__ void copy(const float* x, float* y) { y[threadIdx.x] = x[threadIdx.x]; }
+        __device__ float load(size_t i, const float* x) { return x[i]; }""")
+    both = jax.jit(lambda x: jk.fft.rfft(jk.fft.Load(cu.load, cu.copy(1, 32)(x, jk.out(x)))))
+    with jk.options(arch="sm_90a"):
+        lowered = both.lower(jax.ShapeDtypeStruct((32,), "float32", sharding=place))
+    print(lowered.compile().as_text())
+'''
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("jax_plugins"), reason="needs JAX's GPU plugin")
+def test_a_program_compiles_for_a_gpu_topology_without_a_gpu_backend():
+    text = run_python(TOPOLOGY, env={"JAX_PLATFORMS": "cpu"}).stdout
+    assert "jaxkern_launch" in text
+    assert "jaxkern_fft" in text

@@ -47,6 +47,11 @@ def register() -> None:
                 jax.ffi.register_ffi_type(f"{name}_{platform}", state, platform=platform)
                 jax.ffi.register_ffi_target(name, handlers, platform=platform)
                 _registered.add((name, platform))
+            elif platform == "CUDA":
+                # JAX's plugin can compile for a topology without a GPU, and must then know the
+                # target. The other stages need the driver, and wait for the process that runs it.
+                jax.ffi.register_ffi_target(name, {"execute": handlers["execute"]}, platform)
+                _registered.add((name, platform))
 
 
 def _is_up(platform: str) -> bool:
