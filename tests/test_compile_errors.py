@@ -226,7 +226,9 @@ def test_loaded_ptx_is_refused_for_the_kernel_that_uses_an_undefined_variable(ar
         .address_size 64
         .extern .global .align 4 .u32 far;
         .entry good() { ret; }
-        .entry bad() { .reg .b32 r; ld.global.u32 r, [far]; ret; }""")
+        .entry bad(.param .u64 .ptr .global .align 4 p) { .reg .b32 r;
+          ld.global.u32 r, [far];
+        }""")
     with jk.options(arch=arch):
         assert module.good.symbol == "good"
         assert "`far` is declared extern but not defined" in error_of(module.bad)

@@ -74,11 +74,15 @@ def _externals(ptx: str, symbols: Sequence[str]) -> list[tuple[str, bool]]:
     ]
     if not found:
         return []
-    # Each function or variable, with the text up to the next one.
-    _, *parts = re.split(rf"(?<![\w.])\.(?:entry|func|global|const)\b{named}", text)
+    # What each function or variable mentions, up to the next one that is outside all brackets.
     uses: dict[str, set[str]] = {}
-    for name, body in zip(parts[::2], parts[1::2], strict=True):
-        uses.setdefault(name, set()).update(re.findall(r"[\w$]+", body))
+    mentions: set[str] = set()
+    depth = 0
+    for match in re.finditer(rf"\B\.(?:entry|func|global|const)\b{named}|[\w$]+|[(){{}}]", text):
+        if match[1] and not depth:
+            mentions = uses.setdefault(match[1], set())
+        depth += (match[0] in "({") - (match[0] in ")}")
+        mentions.add(match[1] or match[0])
     reached = list(symbols)
     for name in reached:
         reached += uses.pop(name, ())

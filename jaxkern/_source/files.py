@@ -31,8 +31,10 @@ _GAP = r"(?:[ \t]|\\\n|/\*(?s:.{0,999}?)\*/)*+"
 _INCLUDE = rf"\#{_GAP}include\b"
 # The ways to a file that the compiler follows by itself, and so to files that no key holds.
 _UNFOLLOWED = (
-    rf"include_next\b|%:{_GAP}include|\#{_GAP}(?:embed\b|i[nclud]{{0,5}}\\\n)"
-    rf'|(?<!define )__has_include{_GAP}\((?!{_GAP}["<])'
+    r"include_next\b",
+    rf"%:{_GAP}include",
+    rf"\#{_GAP}(?:embed\b|i[nclud]{{0,5}}\\\n)",
+    rf'__has_include(?<!define __has_include){_GAP}\((?!{_GAP}["<])',
 )
 
 
@@ -55,19 +57,18 @@ class File:
     @functools.cached_property
     def computed(self) -> list[tuple[int, str, str]]:
         """The offset, the text and the operand of every other `#include`, selected or not."""
-        if "include" not in self.text:
+        literal = {request.start() for request in self.requests}
+        if all(match.start() in literal for match in re.finditer(_INCLUDE, self.text)):
             return []
         return [
             (start, token, token[match.end() :])
             for token, start in zip(*self.tokens, strict=True)
-            if token[0] == "#"
-            and (match := re.match(_INCLUDE, token))
-            and not re.match(_REQUEST, token)
+            if token[0] == "#" and (match := re.match(_INCLUDE, token)) and start not in literal
         ]
 
     @functools.cached_property
     def has_unfollowed_requests(self) -> bool:
-        return bool(re.search(_UNFOLLOWED, self.text))
+        return any(re.search(pattern, self.text) for pattern in _UNFOLLOWED)
 
     @functools.cached_property
     def _line_starts(self) -> list[int]:

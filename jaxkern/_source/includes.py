@@ -117,4 +117,6 @@ def _trimmed(header: str) -> str:
 def _uncommented(operand: str) -> str:
     """The operand on one line, without the comment that would swallow what is put after it."""
     joined = operand.replace("\\\n", "")
-    return re.sub(r'(?s)("[^"]*")|/\*.*?\*/|//.*', lambda match: match[1] or " ", joined).strip()
+    return re.sub(
+        r'(?s)("[^"]*")|/\*.*?(?:\*/|\Z)|//.*', lambda match: match[1] or " ", joined
+    ).strip()

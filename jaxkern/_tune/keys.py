@@ -19,7 +19,10 @@ from jaxkern._launch import driver
 _VARIABLES = ("XLA_FLAGS", "NVIDIA_TF32_OVERRIDE", "CUDA_LAUNCH_BLOCKING")
 _COMPILER_SETTINGS = "optimization|fitting|effort|pgle$|remat_pass|shardy"
 # Custom calls whose code comes with the versions in `machine`. Any other may change unseen.
-_KNOWN_CALLS = r"jaxkern_|cu[a-z]*_|lapack_|mhlo\.|stablehlo\.|chlo\.|xla\.sdy\.|[A-Z]\w+$"
+_KNOWN_CALLS = r"""(?x)
+    jaxkern_ | cu(solver|blas|sparse|dnn|hybrid)?_ | lapack_ | mosaic_gpu | __gpu\$ | __cudnn\$
+    | (mhlo|stablehlo|chlo|xla)\. | SPMD | annotate_device_placement
+    | (Sharding|LayoutConstraint|AllocateBuffer|CreateBuffer|Pin|Unpin|ApproxTopK)$"""
 
 
 def machine(devices: Sequence[Any]) -> tuple[object, ...]:
@@ -42,7 +45,7 @@ def machine(devices: Sequence[Any]) -> tuple[object, ...]:
 
 def is_self_contained(text: str) -> bool:
     """Whether a lowered program holds all that it runs, as one with a Python callback does not."""
-    targets = re.findall(r"custom_call @([\w.$-]+)", text)
+    targets = re.findall(r'custom_call @"?([^"(]+)', text)
     return all(re.match(_KNOWN_CALLS, target) for target in targets)
 
 
