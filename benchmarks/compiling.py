@@ -48,7 +48,7 @@ def _text_seconds(size: int) -> float:
     scan = from_text(text).source.scan("sm_90a")
     edits = scan.pruner("k").edits()
     scan.prelude(edits, "k")
-    result = scan.texts(edits)[scan.tree.main.alias]
+    result = scan.includes.texts(edits)[scan.tree.main.alias]
     seconds = time.process_time() - start
     assert result.count("__device__") == count and "launch" not in result
     return seconds
