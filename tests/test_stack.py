@@ -14,6 +14,13 @@ __device__ __noinline__ int depth(int n) {
 }
 struct One { __device__ virtual int f() { return 1; } };
 struct Two : One { __device__ int f() { return 2; } };
+__device__ __noinline__ int ping(int n);
+__device__ __noinline__ int pong(int n) { return n ? ping(n - 1) * ping(n / 2) : 2; }
+__device__ __noinline__ int ping(int n) { return n ? pong(n - 1) - pong(n / 2) : 1; }
+struct Node { Node* volatile next; __device__ virtual int f(int n); };
+__device__ int Node::f(int n) { return n ? 3 * next->f(n - 1) : 1; }
+extern "C" __global__ void mutual(int n, int* y) { *y = ping(n); }
+extern "C" __global__ void virtually(int n, int* y) { Node a; a.next = &a; *y = a.next->f(n); }
 extern "C" __global__ void deep(int n, int* y) { *y = depth(n); }
 extern "C" __global__ void flat(int n, int* y) {
   One one; Two two; One* volatile chosen = n ? &one : &two;
@@ -27,14 +34,22 @@ def lower(kernel):
     return cuda_hlo(lambda: kernel(1, 1)(np.int32(100), jk.out((), np.int32)))
 
 
-@pytest.mark.parametrize("form", ["source", "ptx", "cubin"])
-def test_only_a_recursive_kernel_is_warned_of(form, monkeypatch):
+@pytest.mark.parametrize("name", ["deep", "mutual", "virtually"])
+def test_only_a_recursive_kernel_is_warned_of(name, monkeypatch):
+    monkeypatch.delenv("JAXKERN_STACK_BYTES")
+    with pytest.warns(UserWarning, match=f"(?s){name} may recurse.*stack.*JAXKERN_STACK_BYTES"):
+        lower(cu[name])
+    assert "jaxkern_launch" in lower(cu.flat)
+
+
+def test_a_cubin_without_ptx_is_warned_of_if_its_compiler_marked_it(monkeypatch):
     monkeypatch.delenv("JAXKERN_STACK_BYTES")
     with jk.options(arch="sm_90a"):
-        module = cu if form == "source" else jk.load(getattr(cu.deep, form))
-    with pytest.warns(UserWarning, match="(?s)deep is recursive.*stack.*JAXKERN_STACK_BYTES"):
+        if "cannot be statically determined" not in cu.deep.log:
+            pytest.skip("this ptxas does not mark recursion")
+        module = jk.load(cu.deep.cubin)
+    with pytest.warns(UserWarning, match="deep may recurse"):
         lower(module.deep)
-    assert "jaxkern_launch" in lower(cu.flat)
 
 
 def test_the_size_goes_into_the_program(monkeypatch):

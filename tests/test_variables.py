@@ -1,6 +1,7 @@
 """A module's variables are not state: every launch finds them as the source initialises them."""
 
 import concurrent.futures
+from pathlib import Path
 
 import jax
 import jax.numpy as jnp
@@ -69,7 +70,7 @@ def test_a_replayed_graph_resets_variables(name):
             x = add_one(cu[name])(x)
         return x
 
-    run = jax.jit(lambda x: jax.lax.cond(x > 0, eight, jnp.negative, eight(x)))
+    run = jax.jit(lambda x: jax.lax.cond(x == 0, eight, jnp.negative, eight(x)))
     x = jnp.int32(0)
     launches, results = zip(*(gpu_launches(run, x) for _ in range(12)), strict=True)
     assert_array_equal(results, [16] * 12)
@@ -81,6 +82,17 @@ def test_a_replayed_graph_resets_variables(name):
 def test_a_cubin_without_ptx_resets_its_variables(name):
     f, x = add_one(jk.load(cu[name].cubin)[name]), jnp.arange(4)
     assert_array_equal(jax.vmap(lambda x: f(jk.const(x)))(x), x + 1)
+
+
+@pytest.mark.gpu
+def test_an_export_with_a_plan_of_version_1_resets_its_variables_too():
+    """It is a vmap of `*y = *x + ++n + ++*p`, where `n` starts at 0 and `p` points to a 5."""
+    if jax.devices()[0].compute_capability != "9.0":
+        pytest.skip("the fixture holds machine code for sm_90a")
+    jk.register()
+    stored = (Path(__file__).parent / "fixtures/counter_v1.export").read_bytes()
+    run, x = jax.jit(jax.export.deserialize(bytearray(stored)).call), jnp.arange(4)
+    assert_array_equal([run(x), run(x)], [x + 7] * 2)
 
 
 UNFILLED = jk.Module(r"""

@@ -77,6 +77,7 @@ CASES = {
     "a barrier": (TURN, FOUR, 4, 64),
     "barriers for two warps": (UNEVEN, dict(grid=1, block=64), 4, 4),
     "blocks that only add": ("atomicAdd(y + t, x[blockIdx.x]);", dict(grid=3, block=2), 4, 128),
+    "missing lanes": ("*y = __shfl_down_sync(~0u, *x, 1) * 0 + 1;", ONE, 4, 1),
     "a busy last thread": ("if (t < n || t == 255) y[t % 8] = x[t % 8];", FOUR, 4, 1),
     "a negative bound": ("if (t < 8 || unsigned(t) < n) atomicAdd(y + t % 8, 1);", FOUR, -1, 1),
     "a traced bound": ("if (t < n) y[t] = x[t];", FOUR, "traced", 1),

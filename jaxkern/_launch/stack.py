@@ -8,11 +8,12 @@ import warnings
 
 from jaxkern._compile.base import Compiled
 from jaxkern._errors import ArgumentError
+from jaxkern._ptx.recursion import may_recurse
 
 _VARIABLE = "JAXKERN_STACK_BYTES"
 _MOST = 512 * 1024  # of local memory, for one thread
 
-# The record in .nv.info by which ptxas says so.
+# The record in .nv.info by which a recent ptxas says so. That of CUDA 13.0 gives no sign.
 _UNBOUNDED = b"\x04\x1e\x04\x00\xff\xff\xff\xff"
 
 
@@ -33,7 +34,7 @@ def needed(compiled: Compiled) -> int:
     if not asked():
         # Nothing can say it later: the fault ends the context, with an error that names no cause.
         warnings.warn(
-            f"{compiled.name} is recursive, so the compiler cannot size its stack. A GPU gives "
+            f"{compiled.name} may recurse, so the compiler cannot size its stack. A GPU gives "
             "each thread 1024 bytes, and a stack overflow ends in CUDA_ERROR_ILLEGAL_ADDRESS.\n"
             f"  Set {_VARIABLE} to what the deepest call needs, or to 1024 if that is enough. "
             "The GPU reserves it for every thread that it can hold.",
@@ -43,6 +44,8 @@ def needed(compiled: Compiled) -> int:
 
 
 def _is_unbounded(compiled: Compiled) -> bool:
+    if compiled.ptx is not None:
+        return may_recurse(compiled.ptx, compiled.symbol)
     if compiled.cubin is None or _UNBOUNDED not in compiled.cubin:
         return False
     from jaxkern._compile import cubin  # It is slow to import, but the record may be another's.

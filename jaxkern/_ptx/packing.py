@@ -57,6 +57,10 @@ def footprint(module: ir.Module, symbol: str, known: Known, shared: int) -> Foot
     # Larger blocks may not all be resident where the kernel's own were.
     if math.prod(known.grid) > 1 and any(map(_may_wait, functions)):
         return None
+    # A shuffle may read a lane that the block lacks. That is undefined, but kernels count on the
+    # zero that they get, and ptxas drops a shuffle once it can see that all lanes hold one value.
+    if math.prod(known.block) % WARP and any(each.opcode == "shfl" for each in code):
+        return None
     by_warps = any(map(_needs_warps, code)) or not specials.isdisjoint(_LANE_SPECIALS)
     shape, threads = _kept(entry, known, by_warps)
     width = _rounded(threads, WARP) if by_warps or threads > WARP else _power_of_two(threads)
