@@ -108,8 +108,7 @@ def _known(launch: Launch) -> Known:
 
 def warn_of_loop(launch: Launch, launches: int, reason: Unrewritable) -> None:
     """Warns once for a kernel and a reason, if the launches are many."""
-    said = _warned.setdefault(launch.function, set())
-    if launches <= _MOST_QUIET_LAUNCHES or str(reason) in said:
+    if launches <= _MOST_QUIET_LAUNCHES or str(reason) in _warned.get(launch.function, ()):
         return
     advice = reason.advice or "Give the kernel the batch as an axis of its own, in place of vmap."
     warnings.warn(
@@ -117,4 +116,4 @@ def warn_of_loop(launch: Launch, launches: int, reason: Unrewritable) -> None:
         f"  {advice}",
         stacklevel=1,
     )
-    said.add(str(reason))
+    _warned.setdefault(launch.function, set()).add(str(reason))
