@@ -17,7 +17,7 @@ from pathlib import Path
 import jaxkern as jk
 from benchmarks.harness import Row
 from examples import tile_matmul
-from jaxkern._compile import toolchain
+from jaxkern._toolchain import toolkit
 from scripts import prebuild_tile
 
 NEEDS = "cpu"
@@ -37,7 +37,7 @@ def with_jaxkern(source: str, name: str) -> bytes:
 
 
 def with_nvcc(source: str, name: str) -> bytes:
-    nvcc = toolchain.program("nvcc")
+    nvcc = toolkit.program("nvcc")
     env = {key: value for key, value in os.environ.items() if not key.startswith("CUDA_")}
     with tempfile.TemporaryDirectory() as folder:
         instance = f"template __tile_global__ decltype({name}) {name};" * name.endswith(">")

@@ -1,4 +1,4 @@
-// How a handler offers itself to jaxkern/_launch/registry.py, which registers it with XLA.
+// How a handler offers itself to jaxkern/_call/registry.py, which registers it with XLA.
 #pragma once
 
 #include <vector>

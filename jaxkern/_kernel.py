@@ -9,15 +9,17 @@ from typing import Any, Never, NoReturn
 import jax.numpy as jnp
 import numpy as np
 
+from jaxkern._arch import real_arch
+from jaxkern._arguments import geometry
+from jaxkern._arguments.arrays import describe
 from jaxkern._compile.base import Compiled, DType, Function
 from jaxkern._errors import ArgumentError, CompileError
-from jaxkern._launch import attributes, driver, geometry, limits
-from jaxkern._launch.arrays import describe
-from jaxkern._launch.attributes import Attributes, Settings
 from jaxkern._launch.call import Dispatcher, call
-from jaxkern._launch.device import device, real_arch
-from jaxkern._launch.driver import LoadedKernel
-from jaxkern._launch.resources import resources
+from jaxkern._target import attributes, driver, limits
+from jaxkern._target.attributes import Attributes, Settings
+from jaxkern._target.device import device
+from jaxkern._target.driver import LoadedKernel
+from jaxkern._target.resources import resources
 from jaxkern._types import Parameter
 
 Sizes = int | Sequence[int]
@@ -76,7 +78,7 @@ class Kernel:
 
         `declarations` is C++ text that declares it, for full checks. It cannot be exported.
         """
-        from jaxkern._compile.binary import BinaryUnit
+        from jaxkern._binary.unit import BinaryUnit
         from jaxkern._launch.pointers import Pointer
 
         unit = BinaryUnit(Pointer(ptr), declarations)

@@ -7,12 +7,12 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from jaxkern._arguments.arrays import describe
 from jaxkern._compile.base import Unit
 from jaxkern._errors import ArgumentError, CompileError
 from jaxkern._kernel import DeviceFunction, Kernel
-from jaxkern._launch.arrays import describe
 from jaxkern._launch.call import Dispatcher
-from jaxkern._launch.device import device
+from jaxkern._target.device import device
 
 Path = str | os.PathLike[str]
 
@@ -148,8 +148,8 @@ def load(path_or_bytes: Path | bytes, *, declarations: str | None = None) -> Mod
     `declarations` is C++ text that declares its kernels, which then get the checks of source.
     Without it, scalars must carry a dtype and bare arrays are inputs.
     """
-    from jaxkern._compile.binary import BinaryUnit
-    from jaxkern._compile.images import File
+    from jaxkern._binary.images import File
+    from jaxkern._binary.unit import BinaryUnit
 
     return module_of(BinaryUnit(File(path_or_bytes), declarations))
 

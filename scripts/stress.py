@@ -24,7 +24,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxkern as jk
-from jaxkern._launch import driver
+from jaxkern._target import driver
 
 MIB = 2**20
 ADD = "__global__ void add(int* x) { x[threadIdx.x] += STEP; }"

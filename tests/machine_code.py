@@ -4,10 +4,10 @@ import io
 
 from elftools.elf.elffile import ELFFile
 
-from jaxkern._compile.ptxas import assemble
 from jaxkern._ptx import verify
 from jaxkern._ptx.parser import parse
 from jaxkern._ptx.printer import to_text
+from jaxkern._toolchain.ptxas import assemble
 
 ARCHES = ("sm_80", "sm_90a", "sm_100")
 _KEPT = (".text", ".nv.constant", ".nv.global", ".nv.shared", ".nv.info")

@@ -9,12 +9,12 @@ from source_support import compute, values, write
 from support import run_python
 
 import jaxkern as jk
-from jaxkern._compile import cache, toolchain
+from jaxkern._toolchain import cache, toolkit
 
 SOURCE = "namespace { template <int N> __global__ void fill(int* out) { *out = N; } }"
 REPORT = """
     import hashlib, sys, jax, jaxkern as jk
-    from jaxkern._compile import nvrtc
+    from jaxkern._toolchain import nvrtc
     with jk.options(arch="sm_90a"):
         cu = jk.Module.from_file(sys.argv[1])
         kernel = cu.fill[3]
@@ -34,7 +34,7 @@ def folder(tmp_path, monkeypatch):
 
 
 needs_seed = pytest.mark.skipif(
-    toolchain.nvrtc().version < (12, 9), reason="older NVRTC names anonymous namespaces at random"
+    toolkit.nvrtc().version < (12, 9), reason="older NVRTC names anonymous namespaces at random"
 )
 
 
@@ -117,9 +117,9 @@ def test_a_computed_include_that_is_foreseen_is_cached_and_warns_of_nothing(fold
 
 
 def test_an_edit_to_a_library_in_the_toolkit_s_folder_is_seen(tmp_path, monkeypatch):
-    found = toolchain.headers()
+    found = toolkit.headers()
     shared = found._replace(folders=(*found.folders, str(tmp_path)))
-    monkeypatch.setattr(toolchain, "headers", lambda: shared)
+    monkeypatch.setattr(toolkit, "headers", lambda: shared)
     before = "#if __has_include(<lib/a.h>)\n#include <lib/a.h>\n#else\n#define V 0\n#endif"
     assert compute(["V"], before) == [0]
     for value in (1, 2):

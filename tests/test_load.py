@@ -13,7 +13,7 @@ import pytest
 from support import cuda_hlo, gpu_launches, normal
 
 import jaxkern as jk
-from jaxkern._compile import toolchain
+from jaxkern._toolchain import toolkit
 
 DECLARATIONS = r"""
 struct Affine { const float* x; float a; double b; };
@@ -58,13 +58,13 @@ def local_arch():
 @pytest.fixture(scope="module")
 def build(tmp_path_factory):
     """Gives the path of the source as PTX or a cubin, or of a fatbin of such files."""
-    if "cuda_nvcc" in toolchain.program("ptxas"):
+    if "cuda_nvcc" in toolkit.program("ptxas"):
         pytest.skip("CUDA 12's wheels have no nvcc")
     folder = tmp_path_factory.mktemp("binaries")
     (folder / "k.cu").write_text("#ifdef __CUDA_ARCH__\n" + SOURCE + "#endif\n")
 
     def run(program, *args):
-        subprocess.run([toolchain.program(program), *map(str, args)], cwd=folder, check=True)
+        subprocess.run([toolkit.program(program), *map(str, args)], cwd=folder, check=True)
 
     @functools.cache
     def build(kind, arch=None, members=(), flags=()):
@@ -339,7 +339,7 @@ def test_the_manual_s_driver_program_builds_and_runs_a_cubin_where_there_is_a_gp
     page = (Path(__file__).parent.parent / "docs/binaries.md").read_text()
     (tmp_path / "main.cc").write_text(page.split("```cpp\n")[1].split("```")[0])
     run = functools.partial(subprocess.run, cwd=tmp_path, check=True, text=True)
-    folders = [f"-I{folder}" for folder in toolchain.headers().folders]
+    folders = [f"-I{folder}" for folder in toolkit.headers().folders]
     run(["c++", "-c", "-Wall", "-Werror", *folders, "main.cc"])
     if jax.default_backend() == "gpu":
         kernel = jk.Module(SOURCE).scale

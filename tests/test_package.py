@@ -12,11 +12,17 @@ import jaxkern as jk
 
 PACKAGE = Path(jk.__file__).parent
 LAYERS = [
-    {"_errors", "_types", "_record", "_native"},
+    {"_errors", "_types", "_record", "_arch", "_native"},
     {"_source"},
     {"_ptx"},
+    {"_autodiff"},
+    {"_toolchain"},
     {"_compile"},
-    {"_call", "_launch"},
+    {"_binary"},
+    {"_target"},  # the first that imports JAX
+    {"_arguments"},
+    {"_call"},
+    {"_launch"},
     {"_kernel"},
     {"_module"},
 ]
@@ -59,7 +65,7 @@ def test_a_layer_imports_only_from_those_above_it(part):
             if top == "jaxkern" and rest:
                 assert layer(rest[0]) <= layer(part), f"{path} imports {'.'.join(rest)}"
             if top in ("jax", "jaxlib"):
-                assert layer(part) >= layer("_launch") and "_src" not in rest, path
+                assert layer(part) >= layer("_target") and "_src" not in rest, path
 
 
 def modules_imported_by(path):
@@ -68,12 +74,6 @@ def modules_imported_by(path):
         names = (PACKAGE.joinpath(*parts).with_suffix(".py") for parts in (rest, rest[:-1]))
         if top == "jaxkern":
             yield from (name for name in names if name.exists())
-
-
-def test_the_core_of_a_call_knows_nothing_of_the_launch_primitive():
-    used = {name for path in PACKAGE.glob("_call/*.py") for name in modules_imported_by(path)}
-    of_launches = {name.stem for name in used if name.parent.name == "_launch"}
-    assert of_launches <= {"arrays", "binding", "device"}
 
 
 @pytest.mark.parametrize("part", ["_call", "fft"])

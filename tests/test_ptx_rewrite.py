@@ -10,14 +10,14 @@ import pytest
 from support import gpu_launches, normal
 
 import jaxkern as jk
-from jaxkern._compile import cubin
-from jaxkern._compile.ptxas import assemble
+from jaxkern._binary import cubin
 from jaxkern._ptx import analysis, passes
 from jaxkern._ptx.parser import parse
 from jaxkern._ptx.passes.batch import Batch
 from jaxkern._ptx.passes.kernel import Unrewritable
 from jaxkern._ptx.passes.scalars import TracedScalar
 from jaxkern._ptx.printer import to_text
+from jaxkern._toolchain.ptxas import assemble
 
 # Each kernel stores y[i] = a * x[i] for i below 8, and has the parameters (fields, a).
 SOURCE = r"""

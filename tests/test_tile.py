@@ -13,7 +13,7 @@ from support import cuda_hlo, normal
 
 import jaxkern as jk
 from examples import tile_matmul
-from jaxkern._compile import tile, toolchain
+from jaxkern._toolchain import tile, toolkit
 from scripts import prebuild_tile
 from scripts.prebuild_tile import add, cu, softmax
 
@@ -170,8 +170,8 @@ def test_an_old_gpu_is_refused(h100):
 
 
 def test_a_missing_tileiras_says_what_to_install(h100, monkeypatch):
-    monkeypatch.setattr(toolchain, "_programs", lambda name: [])
-    monkeypatch.setattr(toolchain, "program", toolchain.program.__wrapped__)
+    monkeypatch.setattr(toolkit, "_programs", lambda name: [])
+    monkeypatch.setattr(toolkit, "program", toolkit.program.__wrapped__)
     with pytest.raises(jk.ToolchainError, match=r"(?s)tileiras is not in.*extra `tile`.*pip"):
         _ = fresh().cubin
 
@@ -181,7 +181,7 @@ def test_a_tileiras_without_its_own_ptxas_and_nvvm_says_what_to_install(
 ):
     lonely = tmp_path / "tileiras"
     shutil.copy(tile.assembler(), lonely)
-    monkeypatch.setattr(toolchain, "program", lambda name: str(lonely))
+    monkeypatch.setattr(toolkit, "program", lambda name: str(lonely))
     monkeypatch.setenv("PATH", str(tmp_path))
     with pytest.raises(jk.ToolchainError, match=r"(?s)do not work together.*13\.\d.*pip"):
         _ = fresh().cubin

@@ -8,9 +8,9 @@ import pytest
 from source_support import compute, write
 
 import jaxkern as jk
-from jaxkern._compile import ptxas, toolchain
+from jaxkern._toolchain import ptxas, toolkit
 
-CACHED = [toolchain.nvrtc, toolchain.headers, toolchain.program, toolchain._matching_roots]
+CACHED = [toolkit.nvrtc, toolkit.headers, toolkit.program, toolkit._matching_roots]
 
 
 @pytest.fixture
@@ -18,12 +18,12 @@ def search(monkeypatch):
     """Makes the given folders the only ones that are searched, with NVRTC alone in another."""
 
     def restrict(*folders):
-        found = toolchain.nvrtc()
+        found = toolkit.nvrtc()
         library = folders[0].parent / "nvrtc/lib"
         library.mkdir(parents=True)
         for path in (found.path, *found.builtins):
             (library / os.path.basename(path)).symlink_to(path)
-        monkeypatch.setattr(toolchain, "roots", lambda: (*map(str, folders), str(library.parent)))
+        monkeypatch.setattr(toolkit, "roots", lambda: (*map(str, folders), str(library.parent)))
         monkeypatch.setenv("PATH", "")
         for function in CACHED:
             function.cache_clear()
@@ -33,7 +33,7 @@ def search(monkeypatch):
         function.cache_clear()
 
 
-def toolkit(folder, major, minor, *parts):
+def fake_toolkit(folder, major, minor, *parts):
     stamp = {"include/cuda_runtime_api.h": f"#define CUDART_VERSION {major * 1000 + minor * 10}"}
     write(folder, stamp | dict.fromkeys(parts, ""))
     if "bin/ptxas" in parts:
@@ -42,17 +42,17 @@ def toolkit(folder, major, minor, *parts):
 
 
 def test_headers_and_ptxas_are_those_of_nvrtcs_version(search, tmp_path):
-    major, minor = toolchain.nvrtc().version
+    major, minor = toolkit.nvrtc().version
     parts = ["include/cuda_fp16.h", "include/crt/mma.h", "bin/ptxas"]
     cccl = "include/cccl/cuda/std/__cccl/version.h"
     search(
-        toolkit(tmp_path / "older", major - 1, minor, *parts, cccl),
-        toolkit(tmp_path / "near", major, minor + 1, *parts),
-        toolkit(tmp_path / "same", major, minor, *parts),
+        fake_toolkit(tmp_path / "older", major - 1, minor, *parts, cccl),
+        fake_toolkit(tmp_path / "near", major, minor + 1, *parts),
+        fake_toolkit(tmp_path / "same", major, minor, *parts),
     )
-    assert toolchain.headers().folders == (f"{tmp_path}/same/include",)
-    assert toolchain.program("ptxas") == f"{tmp_path}/same/bin/ptxas"
-    assert "nvidia-cuda-cccl" in str(toolchain.report()["headers"])
+    assert toolkit.headers().folders == (f"{tmp_path}/same/include",)
+    assert toolkit.program("ptxas") == f"{tmp_path}/same/bin/ptxas"
+    assert "nvidia-cuda-cccl" in str(toolkit.report()["headers"])
 
 
 def test_missing_headers_are_needed_only_by_sources_that_include_them(search, tmp_path):
@@ -75,8 +75,8 @@ def test_a_missing_nvrtc_says_what_to_install_and_spoils_nothing(search, tmp_pat
     cu = jk.Module("__global__ void k() {}")
     search(tmp_path / "empty")
     with monkeypatch.context() as patch:
-        patch.setattr(toolchain, "roots", tuple)
-        patch.setattr(toolchain, "major_version", lambda: 99)
+        patch.setattr(toolkit, "roots", tuple)
+        patch.setattr(toolkit, "major_version", lambda: 99)
         message = r"looked for libnvrtc\.so\.99 in .*pip install 'nvidia-cuda-nvrtc==99"
         with pytest.raises(jk.ToolchainError, match=message):
             cu.k.ptx  # noqa: B018
@@ -87,8 +87,8 @@ def test_a_missing_nvrtc_says_what_to_install_and_spoils_nothing(search, tmp_pat
 def test_the_bindings_choose_between_wheels_of_two_versions(major, folder, tmp_path, monkeypatch):
     write(tmp_path, {"nvidia/cuda_nvrtc/lib/x": "", "nvidia/cu13/lib/x": ""})
     monkeypatch.setattr(sys, "path", [str(tmp_path)])
-    monkeypatch.setattr(toolchain, "major_version", lambda: major)
-    wheels = [root for root in toolchain.roots.__wrapped__() if str(tmp_path) in root]
+    monkeypatch.setattr(toolkit, "major_version", lambda: major)
+    wheels = [root for root in toolkit.roots.__wrapped__() if str(tmp_path) in root]
     assert wheels == [f"{tmp_path}/nvidia/{folder}"]
 
 
@@ -101,7 +101,7 @@ def test_ptxas_reports_faulty_and_too_new_ptx():
         ptxas.assemble(".version 99.0" + body % "ret", "sm_80")
 
 
-@pytest.mark.skipif(toolchain.major_version() == 12, reason="CUDA 12 compiles for a V100")
+@pytest.mark.skipif(toolkit.major_version() == 12, reason="CUDA 12 compiles for a V100")
 def test_a_v100_is_sent_to_cuda_12():
     with jk.options(arch="sm_70"):
         with pytest.raises(jk.CompileError, match=r"V100.*`cuda12`"):
@@ -115,4 +115,4 @@ def test_the_nvrtc_that_was_found_compiles_whichever_jax_has_loaded(tmp_path, mo
     monkeypatch.setenv("JAXKERN_CACHE_DIR", str(tmp_path))
     jax.devices()
     ptx = jk.Module("__global__ void k() {}").k.ptx
-    assert "release {}.{},".format(*toolchain.nvrtc().version) in ptx
+    assert "release {}.{},".format(*toolkit.nvrtc().version) in ptx

@@ -14,7 +14,7 @@ import pytest
 from support import normal, run_python
 
 import jaxkern as jk
-from jaxkern._compile import nvrtc
+from jaxkern._toolchain import nvrtc
 from jaxkern._tune import search, timing
 
 SOURCE = r"""

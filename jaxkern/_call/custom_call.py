@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax.interpreters import mlir
 from jaxlib.mlir.dialects import stablehlo
 
+from jaxkern._arguments.binding import Binding, Buffer
 from jaxkern._call import meshes
 from jaxkern._call.layout import Layout, Shape
-from jaxkern._launch.binding import Binding, Buffer
 
 
 def custom_call(

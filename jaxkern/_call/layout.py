@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from jaxkern._launch.binding import Binding
+from jaxkern._arguments.binding import Binding
 
 Shape = tuple[int, ...]
 

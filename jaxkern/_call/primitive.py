@@ -16,10 +16,10 @@ import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.interpreters import batching, mlir
 
+from jaxkern._arguments.arrays import static_shape
+from jaxkern._arguments.binding import Binding
 from jaxkern._call import meshes
 from jaxkern._call.layout import Shape
-from jaxkern._launch.arrays import static_shape
-from jaxkern._launch.binding import Binding
 
 if TYPE_CHECKING:
     from jax.extend.core import Primitive

@@ -6,13 +6,15 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from jaxkern._compile import build, probe, tile, undefined
+from jaxkern._arch import real_arch
+from jaxkern._compile import build, probe
 from jaxkern._compile.program import Program
 from jaxkern._compile.unit import SourceFunction, SourceUnit, from_file
 from jaxkern._errors import CompileError
-from jaxkern._launch.device import device, real_arch
-from jaxkern._launch.options import current
 from jaxkern._module import module_of
+from jaxkern._target.device import device
+from jaxkern._target.options import current
+from jaxkern._toolchain import tile, undefined
 
 
 def run(

@@ -15,9 +15,9 @@ import numpy as np
 
 import jaxkern
 from jaxkern._call import registry
-from jaxkern._compile import cache, nvrtc, tile, toolchain
 from jaxkern._errors import ToolchainError
-from jaxkern._launch import driver
+from jaxkern._target import driver
+from jaxkern._toolchain import cache, nvrtc, tile, toolkit
 from jaxkern.fft import _library
 
 _PACKAGES = ("jax", "jaxlib", "cuda-bindings", "pyelftools")
@@ -57,7 +57,7 @@ def _checks() -> Iterator[tuple[str, Check, bool]]:
     for package in _PACKAGES:
         yield package, functools.partial(_installed, package), True
     yield "extension", lambda: registry.native().__file__, True
-    for name, found in toolchain.report().items():
+    for name, found in toolkit.report().items():
         yield name, functools.partial(_reported, found), True
     yield "Tile", tile.assembler, False
     yield "cuFFT", _cufft, False
@@ -93,13 +93,13 @@ def _driver() -> str:
     except ToolchainError:
         raise ToolchainError("No NVIDIA driver with a GPU: kernels run on the CPU.") from None
     text = f"CUDA {number // 1000}.{number % 1000 // 10}, GPUs: {count}"
-    if number // 1000 < (needed := toolchain.major_version()):
+    if number // 1000 < (needed := toolkit.major_version()):
         raise RuntimeError(
             f"{text}\nThe compiler is of CUDA {needed}. Upgrade the driver"
             + (", or install jaxkern's extra `cuda12`." if number // 1000 == 12 else ".")
         )
     if needed > 12 and (capability := _capability()) < 75:
-        advice = toolchain.advise_on_target(capability, nvrtc.supported_architectures())
+        advice = toolkit.advise_on_target(capability, nvrtc.supported_architectures())
         raise RuntimeError(f"{text}\nThe GPU is sm_{capability}. {advice}")
     if jax.default_backend() != "gpu" and "cpu" not in (jax.config.jax_platforms or ""):
         raise RuntimeError(f"{text}\nJAX does not use them. Run: pip install 'jax[cuda{needed}]'")

@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from pathlib import Path
 
+from jaxkern._arch import capability_of, real_arch
+from jaxkern._binary import cubin
+from jaxkern._binary.images import File, Image
 from jaxkern._cli import compiling
-from jaxkern._compile import cubin, nvrtc
-from jaxkern._compile.base import capability_of
-from jaxkern._compile.images import File, Image
-from jaxkern._compile.mangling import demangle, is_internal
-from jaxkern._compile.ptxas import assemble
 from jaxkern._compile.unit import from_file
 from jaxkern._errors import ArgumentError, ToolchainError
-from jaxkern._launch.device import real_arch
-from jaxkern._launch.options import current
+from jaxkern._source.mangling import demangle, is_internal
+from jaxkern._target.options import current
+from jaxkern._toolchain import nvrtc
+from jaxkern._toolchain.ptxas import assemble
 from jaxkern._types import Parameter
 
 _SOURCES = (".cu", ".cuh", ".h", ".hpp", ".cc", ".cpp")

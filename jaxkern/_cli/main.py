@@ -10,9 +10,9 @@ import time
 from collections.abc import Sequence
 
 from jaxkern._cli import compiling, doctor, inspecting, words
-from jaxkern._compile import cache
 from jaxkern._errors import Error
-from jaxkern._launch.options import options
+from jaxkern._target.options import options
+from jaxkern._toolchain import cache
 
 _FLAGS = "Further options, such as --use_fast_math or -maxrregcount=64, are read as nvcc's."
 _IN_PYTHON = "Here, write -I FOLDER for include_dirs and -D NAME=VALUE for defines."

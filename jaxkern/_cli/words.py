@@ -10,9 +10,9 @@ import itertools
 import re
 from collections.abc import Iterator, Sequence
 
-from jaxkern._compile import flags
 from jaxkern._errors import ArgumentError
-from jaxkern._launch.device import local_arch
+from jaxkern._target.device import local_arch
+from jaxkern._toolchain import flags
 
 _OWN = ("--kernel", "--output")
 # These leave nvcc's own cubin and PTX as they are, or change nothing that jaxkern does not do.

@@ -1,1 +1,1 @@
-"""From source or binary to a kernel image. Nothing here imports JAX."""
+"""From C++ source to a compiled kernel."""

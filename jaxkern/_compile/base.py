@@ -12,9 +12,6 @@ from typing import Union
 from jaxkern._errors import ArgumentError
 from jaxkern._types import Parameter, Variable
 
-INTERPRETER_ARCH = "compute_80"
-"""The target whose PTX the CPU backend runs."""
-
 Hint = Union["ArrayHint", "ScalarHint", Mapping[str, "Hint"], None]
 """What template deduction may know of an argument. A mapping holds the fields of a struct."""
 
@@ -129,11 +126,6 @@ class Unit(abc.ABC):
     @abc.abstractmethod
     def evaluate(self, expression: str, arch: str) -> bool | int | float:
         """The value of a constant C++ expression."""
-
-
-def capability_of(arch: str) -> int:
-    """The compute capability of an architecture, such as 90 for "sm_90a"."""
-    return int("".join(filter(str.isdigit, arch)))
 
 
 def lookup(name: str, known: Sequence[str], what: str) -> str | None:

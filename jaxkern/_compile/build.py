@@ -5,11 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Iterator, Mapping, Sequence
 
-from jaxkern._compile import nvrtc, probe, signature, storage, tile, undefined
-from jaxkern._compile.base import INTERPRETER_ARCH, Compiled
+from jaxkern._arch import INTERPRETER_ARCH
+from jaxkern._compile import probe, signature, storage
+from jaxkern._compile.base import Compiled
 from jaxkern._compile.program import Program, errors_in, is_in_request
 from jaxkern._compile.source import Source, depends_on_target
 from jaxkern._source.tokens import split
+from jaxkern._toolchain import nvrtc, tile, undefined
 from jaxkern._types import CType, Parameter, Variable
 
 _NEWER_TARGETS = ("90a", "100a")

@@ -6,11 +6,11 @@ import os
 import re
 from collections.abc import Iterator, Sequence
 
-from jaxkern._compile import nvrtc, toolchain
-from jaxkern._compile.base import capability_of
+from jaxkern._arch import capability_of
 from jaxkern._compile.diagnostics import Diagnostic, Teller
 from jaxkern._source.pruning import Pruner
 from jaxkern._source.scan import Scan
+from jaxkern._toolchain import nvrtc, toolkit
 
 
 def missing_include(errors: Sequence[Diagnostic]) -> str | None:
@@ -43,7 +43,7 @@ def advise(
     if macro and not pruner.declares(macro[1]):
         yield f'If {macro[1]} is a macro from the build, pass defines={{"{macro[1]}": ...}}.'
     if "--gpu-architecture" in messages:
-        yield toolchain.advise_on_target(capability_of(arch), nvrtc.supported_architectures())
+        yield toolkit.advise_on_target(capability_of(arch), nvrtc.supported_architectures())
     for declaration, reason in pruner.dropped.items():
         if reason and f'"{declaration.name}"' in messages:
             file, line = scan.stream.line_of(declaration.first)
@@ -53,7 +53,7 @@ def advise(
 
 def _advise_on_header(header: str, scan: Scan) -> str:
     if header == "curand_kernel.h":
-        wheel = "nvidia-curand-cu12" if toolchain.major_version() == 12 else "nvidia-curand"
+        wheel = "nvidia-curand-cu12" if toolkit.major_version() == 12 else "nvidia-curand"
         return f"It is cuRAND's. Run: pip install {wheel}"
     if os.path.isabs(header):
         return f"There is no file {header}. Correct its path, or give its text in headers."
@@ -64,7 +64,7 @@ def _advise_on_header(header: str, scan: Scan) -> str:
                 "not match the compiler. Copy or link what you need into another folder, and add "
                 "that to include_dirs."
             )
-    folders = ", ".join([*scan.tree.folders, *toolchain.headers().folders])
+    folders = ", ".join([*scan.tree.folders, *toolkit.headers().folders])
     return (
         f"The header {header} is not in {folders}. Add its folder to include_dirs, or give its "
         f'text in headers. If only host code needs it, pass headers={{"{header}": ""}}.'

@@ -7,27 +7,18 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from jaxkern._compile import (
-    cache,
-    diagnostics,
-    fingerprints,
-    hints,
-    nvrtc,
-    precompiled,
-    probe,
-    tile,
-    toolchain,
-    undefined,
-)
+from jaxkern._compile import diagnostics, hints, probe
 from jaxkern._compile.diagnostics import Diagnostic, Teller
 from jaxkern._compile.source import Source, configures_headers
 from jaxkern._errors import CompileError
 from jaxkern._source import includes, standins
 from jaxkern._source.files import File
 from jaxkern._source.pruning import Pruner
+from jaxkern._toolchain import cache, fingerprints, nvrtc, precompiled, tile, toolkit, undefined
 
 _MAX_ROUNDS = 50
-_OWN_FOLDERS = ("", "_compile", "_source", "_source/include")  # whose code shapes a compilation
+# Those whose code shapes a compilation.
+_OWN_FOLDERS = ("", "_compile", "_source", "_source/include", "_toolchain")
 _QUIET = "--disable-warnings"  # Applied to the log, since a warning shows an overridden macro.
 
 
@@ -97,11 +88,11 @@ class Program:
         flags, links = self.source.flags, self.scan.includes.links()
         folders = [
             *(o[2:] for o in flags.nvrtc if o.startswith("-I")),
-            *toolchain.headers().folders,
+            *toolkit.headers().folders,
         ]
         return [
             (self.arch, self.wanted, self.epilogue, flags.nvrtc, flags.is_relocatable, links),
-            (toolchain.nvrtc().identity, toolchain.headers().identity),
+            (toolkit.nvrtc().identity, toolkit.headers().identity),
             fingerprints.of_package(*_OWN_FOLDERS),
             fingerprints.of_headers([link[1:-1] for link in links if link[0] == "<"], folders),
             *fingerprints.of_options(flags.ptxas),
@@ -185,10 +176,10 @@ class Program:
             + (self.arch.replace("sm_", "compute_") if is_virtual else self.arch),
             "--device-int128",
             *["--generate-line-info"] * has_lines,
-            *["--frandom-seed=0", "--no-cache"] * (toolchain.nvrtc().version >= (12, 9)),
+            *["--frandom-seed=0", "--no-cache"] * (toolkit.nvrtc().version >= (12, 9)),
             *(option for aid in self._aids for option in aid.options),
             *(option for option in self.source.flags.nvrtc if option != _QUIET),
-            *(f"-I{folder}" for folder in toolchain.headers().folders),
+            *(f"-I{folder}" for folder in toolkit.headers().folders),
         ]
 
     def _culprits(self, log: str) -> list[tuple[File, int, str]]:
@@ -232,7 +223,7 @@ class Program:
         log = re.sub(f'(?<="){includes.PREFIX}', "", result.log)
         errors = errors_in(log) or diagnostics.parse(log)
         header = hints.missing_include(errors)
-        if header and (missing := toolchain.missing_header(header)):
+        if header and (missing := toolkit.missing_header(header)):
             return missing
         if "cuda::tiles" in result.log and (old := tile.too_old()):
             return tile.unusable("Code that uses cuda::tiles", f"found {old}.")

@@ -6,10 +6,11 @@ import dataclasses
 import re
 from collections.abc import Mapping, Sequence
 
-from jaxkern._compile import nvrtc, probe
+from jaxkern._compile import probe
 from jaxkern._compile.program import Program
 from jaxkern._errors import CompileError
 from jaxkern._source.declarations import Role
+from jaxkern._toolchain import nvrtc
 from jaxkern._types import CType, Kind, Parameter
 
 _DEBUG = ["--device-debug"]

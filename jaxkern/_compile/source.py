@@ -10,14 +10,15 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from jaxkern._compile import dtypes, toolchain
+from jaxkern._compile import dtypes
 from jaxkern._compile.diagnostics import Origin
-from jaxkern._compile.flags import Flags
 from jaxkern._errors import ArgumentError
 from jaxkern._source.files import File, Tree
 from jaxkern._source.scan import Scan
 from jaxkern._source.standard import PLATFORM_MACROS
 from jaxkern._source.text import normalize
+from jaxkern._toolchain import toolkit
+from jaxkern._toolchain.flags import Flags
 
 Macros = dict[str, str | None]
 """The text of each macro, or None to undefine it."""
@@ -65,7 +66,7 @@ class Source:
 
     def _predefined(self, arch: str) -> dict[str, object]:
         number, suffix = re.findall(r"_(\d+)([af]?)", arch)[0]
-        major, minor = toolchain.nvrtc().version
+        major, minor = toolkit.nvrtc().version
         year = self.flags.nvrtc[0][-2:]
         macros: dict[str, object] = dict.fromkeys(("__CUDACC__", "__CUDACC_RTC__", "__NVCC__"), 1)
         macros |= PLATFORM_MACROS

@@ -9,10 +9,9 @@ import re
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
-from jaxkern._compile import build, templates, tile, undefined
+from jaxkern._compile import build, templates
 from jaxkern._compile.base import Compiled, DType, Function, Hint, Unit, lookup
 from jaxkern._compile.diagnostics import Origin
-from jaxkern._compile.flags import translate
 from jaxkern._compile.source import (
     Source,
     checked_headers,
@@ -25,6 +24,8 @@ from jaxkern._source import files
 from jaxkern._source.heads import Head
 from jaxkern._source.scan import Scan
 from jaxkern._source.tokens import split
+from jaxkern._toolchain import tile, undefined
+from jaxkern._toolchain.flags import translate
 from jaxkern._types import CType, Parameter
 
 # A function may exist for some targets only, and is looked for in each of these.

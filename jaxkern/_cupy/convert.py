@@ -5,9 +5,9 @@ from __future__ import annotations
 import sys
 from typing import Any
 
+from jaxkern._arguments.arrays import describe
 from jaxkern._errors import ArgumentError
 from jaxkern._kernel import Kernel
-from jaxkern._launch.arrays import describe
 from jaxkern._launch.call import Dispatcher
 from jaxkern._module import module_of
 
@@ -17,9 +17,9 @@ def from_cupy(obj: Any) -> Any:
 
     The types of a `cupyx.jit.rawkernel` come from the arguments of each launch.
     """
-    from jaxkern._compile.mangling import demangle
     from jaxkern._cupy.python import PythonFunction
     from jaxkern._cupy.raw import RawUnit
+    from jaxkern._source.mangling import demangle
 
     if _is_a(obj, "cupy", "RawModule"):
         return module_of(RawUnit.of(obj))

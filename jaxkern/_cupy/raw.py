@@ -8,16 +8,16 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from jaxkern._compile import cubin
+from jaxkern._binary import cubin
+from jaxkern._binary.images import File
+from jaxkern._binary.unit import BinaryUnit
 from jaxkern._compile.base import Compiled, DType, Function, Hint, Unit
-from jaxkern._compile.binary import BinaryUnit
-from jaxkern._compile.images import File
-from jaxkern._compile.mangling import demangle, is_internal
 from jaxkern._compile.unit import from_text
 from jaxkern._errors import ArgumentError
-from jaxkern._launch import driver
-from jaxkern._launch.device import device
 from jaxkern._ptx import analysis
+from jaxkern._source.mangling import demangle, is_internal
+from jaxkern._target import driver
+from jaxkern._target.device import device
 
 # Thrust would put the architecture into the name of CuPy's complex type.
 _PLAIN_THRUST = {"THRUST_DISABLE_ABI_NAMESPACE": 1, "THRUST_IGNORE_ABI_NAMESPACE_ERROR": 1}

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from jaxkern._arguments.arrays import describe
 from jaxkern._errors import ArgumentError
 from jaxkern._kernel import DeviceFunction, Kernel
-from jaxkern._launch.arrays import describe
 from jaxkern._op.op import Op
 
 

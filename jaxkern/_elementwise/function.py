@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
+from jaxkern._arguments.arrays import describe, static_shape
 from jaxkern._call import meshes
 from jaxkern._compile.base import DType
 from jaxkern._compile.unit import SourceFunction
@@ -22,10 +23,9 @@ from jaxkern._elementwise.hazards import hazard
 from jaxkern._elementwise.instance import Instance, head_of
 from jaxkern._elementwise.primitive import Task, elementwise_p
 from jaxkern._errors import ArgumentError, CompileError, Error
-from jaxkern._launch import options
-from jaxkern._launch.arrays import describe, static_shape
-from jaxkern._launch.device import device
 from jaxkern._op.op import Op, op
+from jaxkern._target import options
+from jaxkern._target.device import device
 
 
 def make_op(function: SourceFunction) -> Op:

@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxkern._arguments.arrays import describe, is_key
 from jaxkern._compile import templates
 from jaxkern._compile.base import ArrayHint, DType
 from jaxkern._compile.unit import SourceFunction
 from jaxkern._errors import ArgumentError
-from jaxkern._launch.arrays import describe, is_key
 from jaxkern._source.heads import Head, Slot
 from jaxkern._types import CType, Kind
 

@@ -16,8 +16,8 @@ from jaxkern._compile.base import DType
 from jaxkern._compile.unit import SourceFunction, SourceUnit
 from jaxkern._elementwise.instance import Instance, head_of, is_float, widened
 from jaxkern._kernel import Kernel
-from jaxkern._launch.device import device
 from jaxkern._module import module_of
+from jaxkern._target.device import device
 from jaxkern._types import Kind
 
 BLOCK = 256

@@ -12,10 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxkern._arguments import rounding, scalars
+from jaxkern._arguments.arrays import Mismatch, needs_x64
 from jaxkern._elementwise.instance import Instance, head_of
 from jaxkern._errors import ArgumentError
-from jaxkern._launch import rounding, scalars
-from jaxkern._launch.arrays import Mismatch, needs_x64
 from jaxkern._op.whole import zero_like
 from jaxkern._types import CType
 

@@ -1,1 +1,1 @@
-"""From a call with JAX arrays to one XLA custom call."""
+"""The launch primitive: its variants, its plan and its derivatives."""

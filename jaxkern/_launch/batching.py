@@ -7,15 +7,15 @@ import warnings
 import weakref
 from typing import NamedTuple
 
+from jaxkern._arch import ALWAYS_FITS, MAX_GRID
 from jaxkern._call.layout import Layout
 from jaxkern._compile.base import Compiled, Function
-from jaxkern._launch.geometry import Dim3
 from jaxkern._launch.launch import Launch
-from jaxkern._launch.limits import ALWAYS_FITS, MAX_GRID
 from jaxkern._ptx.idle import Known
 from jaxkern._ptx.packing import Footprint, footprint
 from jaxkern._ptx.parser import parse
 from jaxkern._ptx.passes.kernel import Unrewritable
+from jaxkern._target.limits import Dim3
 
 BUSY_BLOCKS = 2048
 """Packing leaves at least so many real blocks. With fewer, it would only leave multiprocessors

@@ -9,21 +9,22 @@ from typing import Any
 
 import jax
 
+from jaxkern._arguments.bind import Binder
+from jaxkern._arguments.binding import Binding, Role
+from jaxkern._arguments.fields import hint
+from jaxkern._arguments.markers import TensorMap
 from jaxkern._call import meshes
 from jaxkern._call.primitive import apply
 from jaxkern._compile.base import Function
 from jaxkern._errors import LaunchError
-from jaxkern._launch import limits, origins, variables
-from jaxkern._launch.arguments import TensorMap
-from jaxkern._launch.attributes import Settings
-from jaxkern._launch.bind import Binder
-from jaxkern._launch.binding import Binding, Role
-from jaxkern._launch.device import Device, device
-from jaxkern._launch.driver import LoadedKernel
-from jaxkern._launch.fields import hint
-from jaxkern._launch.geometry import Geometry
+from jaxkern._launch import origins, variables
 from jaxkern._launch.launch import Launch
 from jaxkern._launch.primitive import launch_p
+from jaxkern._target import limits
+from jaxkern._target.attributes import Settings
+from jaxkern._target.device import Device, device
+from jaxkern._target.driver import LoadedKernel
+from jaxkern._target.limits import Geometry
 
 _MOST_PROGRAMS = 2048
 

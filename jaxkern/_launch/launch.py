@@ -7,12 +7,12 @@ from dataclasses import dataclass, field
 
 import jax
 
+from jaxkern._arguments.binding import Binding
 from jaxkern._compile.base import Compiled, Function
-from jaxkern._launch.attributes import Settings
-from jaxkern._launch.binding import Binding
-from jaxkern._launch.device import Device
-from jaxkern._launch.geometry import Geometry
 from jaxkern._launch.origins import Origin
+from jaxkern._target.attributes import Settings
+from jaxkern._target.device import Device
+from jaxkern._target.limits import Geometry
 
 rehearsing = jax.make_user_context(default_value=False)
 """For tests: what is traced under `rehearsing(True)` gives the interpreter the GPU's own layout,

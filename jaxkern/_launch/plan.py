@@ -5,8 +5,8 @@ Exports store it, so a change to it needs a new version, and the old ones must s
 
 from __future__ import annotations
 
+from jaxkern._arguments.binding import Binding, Role
 from jaxkern._call.layout import Layout
-from jaxkern._launch.binding import Binding, Role
 from jaxkern._launch.launch import Launch
 from jaxkern._launch.program import Program
 from jaxkern._record import record

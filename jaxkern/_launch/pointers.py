@@ -9,11 +9,11 @@ import struct
 from collections.abc import Mapping
 from typing import Any
 
+from jaxkern._arguments.arrays import describe
+from jaxkern._binary.unit import Code, undeclared
 from jaxkern._compile.base import Compiled
-from jaxkern._compile.binary import Code, undeclared
 from jaxkern._errors import ArgumentError, LaunchError, ToolchainError
-from jaxkern._launch import driver
-from jaxkern._launch.arrays import describe
+from jaxkern._target import driver
 
 _PROCESS = os.urandom(16)
 _OLDEST_DRIVER = 12040  # the first with cuFuncGetParamInfo

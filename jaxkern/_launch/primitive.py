@@ -9,8 +9,8 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
+from jaxkern._arguments.binding import Role
 from jaxkern._call.primitive import define
-from jaxkern._launch.binding import Role
 from jaxkern._launch.launch import Launch
 from jaxkern._launch.origins import no_derivative, no_transpose
 

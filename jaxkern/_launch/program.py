@@ -6,14 +6,13 @@ import contextlib
 import struct
 from dataclasses import dataclass, replace
 
+from jaxkern._arch import ALWAYS_FITS, INTERPRETER_ARCH, real_arch
+from jaxkern._arguments.binding import Slot
 from jaxkern._call.layout import Layout
-from jaxkern._compile.base import INTERPRETER_ARCH, Compiled
+from jaxkern._compile.base import Compiled
 from jaxkern._errors import ArgumentError, CompileError, Error
-from jaxkern._launch import batching, limits, stack, variables
+from jaxkern._launch import batching, stack, variables
 from jaxkern._launch.batching import Fold
-from jaxkern._launch.binding import Slot
-from jaxkern._launch.device import Device, device, real_arch
-from jaxkern._launch.geometry import Geometry
 from jaxkern._launch.launch import Launch
 from jaxkern._ptx import analysis
 from jaxkern._ptx.ir import Module
@@ -23,6 +22,9 @@ from jaxkern._ptx.passes.batch import Batch
 from jaxkern._ptx.passes.kernel import Unrewritable
 from jaxkern._ptx.passes.scalars import TracedScalar
 from jaxkern._ptx.printer import to_text
+from jaxkern._target import limits
+from jaxkern._target.device import Device, device
+from jaxkern._target.limits import Geometry
 
 
 @dataclass(frozen=True)
@@ -160,10 +162,10 @@ def _image(launch: Launch, compiled: Compiled, batch: Batch | None = None) -> by
         return compiled.cubin
     assert compiled.ptx is not None
     threads = launch.geometry.threads
-    most = threads if threads > limits.ALWAYS_FITS else None
+    most = threads if threads > ALWAYS_FITS else None
     module = _rewritten(launch, compiled, batch, most) if is_changed else parse(compiled.ptx)
     if compiled.cubin:
-        from jaxkern._compile.ptxas import assemble
+        from jaxkern._toolchain.ptxas import assemble
 
         return assemble(to_text(module), compiled.arch, compiled.ptxas_options)
     from jaxkern._ptx.decode import decode

@@ -48,6 +48,6 @@ def _is_unbounded(compiled: Compiled) -> bool:
         return may_recurse(compiled.ptx, compiled.symbol)
     if compiled.cubin is None or _UNBOUNDED not in compiled.cubin:
         return False
-    from jaxkern._compile import cubin  # It is slow to import, but the record may be another's.
+    from jaxkern._binary import cubin  # It is slow to import, but the record may be another's.
 
     return cubin.read(compiled.cubin, compiled.name).kernels[compiled.symbol].has_unbounded_stack

@@ -5,11 +5,11 @@ from __future__ import annotations
 import warnings
 
 from jaxkern._compile.base import Compiled
-from jaxkern._compile.mangling import demangle, is_internal
 from jaxkern._ptx import analysis
 from jaxkern._ptx.parser import outline
 from jaxkern._ptx.variables import declared
 from jaxkern._source.fills import is_filled
+from jaxkern._source.mangling import demangle, is_internal
 
 _ANY = ("*",)
 # Where there is no PTX to read, only names tell what is never written: strings, tables of the
@@ -26,7 +26,7 @@ def written(compiled: Compiled) -> tuple[str, ...]:
         return tuple(sorted(names)) if names <= outline(compiled.ptx).variables.keys() else _ANY
     if compiled.cubin is None or b".nv.global" not in compiled.cubin:  # the sections' names
         return ()
-    from jaxkern._compile import cubin
+    from jaxkern._binary import cubin
 
     sizes = cubin.read(compiled.cubin, compiled.name).variables
     return tuple(symbol for symbol, size in sizes.items() if not _is_constant(symbol, size))

@@ -9,10 +9,12 @@ from typing import Any
 
 import jax
 
+from jaxkern._arguments import rounding
 from jaxkern._errors import ArgumentError
-from jaxkern._launch import options, origins, rounding
+from jaxkern._launch import origins
 from jaxkern._launch.origins import Origin
 from jaxkern._op.whole import is_whole
+from jaxkern._target import options
 
 _Parameter = inspect.Parameter
 

@@ -11,8 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxkern._arguments import poison
 from jaxkern._errors import ArgumentError
-from jaxkern._launch import options, poison
 from jaxkern._launch.origins import Origin
 from jaxkern._op import call as calls
 from jaxkern._op import differences, unwritten
@@ -22,6 +22,7 @@ from jaxkern._op.definition import Definition
 from jaxkern._op.derivatives import Rules
 from jaxkern._op.layout import Layout
 from jaxkern._op.leaves import Leaves, is_inexact
+from jaxkern._target import options
 
 _DIGITS_OF_DIFFERENCES = 0.35
 _ROUNDINGS = 32  # how many last places of its inputs a long computation may lose

@@ -10,13 +10,13 @@ from typing import Any
 import jax
 
 from jaxkern._call.meshes import make_varying
-from jaxkern._launch import options
 from jaxkern._op import call as calls
 from jaxkern._op import closures
 from jaxkern._op.call import Argument, Call
 from jaxkern._op.derivatives import Function, Operation, Rules
 from jaxkern._op.leaves import Leaves
 from jaxkern._op.partition import over_rows
+from jaxkern._target import options
 
 
 @dataclasses.dataclass(frozen=True)

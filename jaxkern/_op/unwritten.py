@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern._launch import poison
+from jaxkern._arguments import poison
 from jaxkern._op.compare import Tolerance, mismatches, wide
 from jaxkern._op.leaves import Leaves, is_inexact
 

@@ -14,8 +14,8 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxkern._launch import rounding
-from jaxkern._launch.arrays import describe, needs_x64
+from jaxkern._arguments import rounding
+from jaxkern._arguments.arrays import describe, needs_x64
 
 _INEXACT = (float, complex)  # NumPy's 64-bit scalars are subclasses.
 _SINGLE = np.finfo(np.float32)

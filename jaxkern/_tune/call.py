@@ -11,7 +11,7 @@ import jax
 import numpy as np
 
 from jaxkern._errors import ArgumentError
-from jaxkern._launch import options
+from jaxkern._target import options
 from jaxkern._tune import keys
 from jaxkern._tune.space import OUTSIDE
 

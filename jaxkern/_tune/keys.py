@@ -13,8 +13,8 @@ import jaxlib
 import numpy as np
 
 from jaxkern._call import registry
-from jaxkern._compile import fingerprints
-from jaxkern._launch import driver
+from jaxkern._target import driver
+from jaxkern._toolchain import fingerprints
 
 _VARIABLES = ("XLA_FLAGS", "NVIDIA_TF32_OVERRIDE", "CUDA_LAUNCH_BLOCKING")
 _COMPILER_SETTINGS = "optimization|fitting|effort|pgle$|remat_pass|shardy"

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 
-from jaxkern._compile import cache
+from jaxkern._toolchain import cache
 from jaxkern._tune.trial import Trial, recall, remember
 
 Advance = Callable[[], object]

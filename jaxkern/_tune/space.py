@@ -11,8 +11,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxkern._arguments.arrays import describe
 from jaxkern._errors import ArgumentError
-from jaxkern._launch.arrays import describe
 
 OUTSIDE = (
     "Tune once outside jit, vmap and grad, on arrays of the same shapes and dtypes, and pass "

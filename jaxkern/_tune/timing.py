@@ -15,9 +15,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxkern._launch.arguments import out
-from jaxkern._launch.options import options
+from jaxkern._arguments.markers import out
 from jaxkern._module import Module
+from jaxkern._target.options import options
 
 Run = Callable[[], Any]
 

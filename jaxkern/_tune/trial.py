@@ -10,9 +10,9 @@ from typing import Any
 
 import jax
 
-from jaxkern._compile import cache
+from jaxkern._arguments import poison
 from jaxkern._errors import Error
-from jaxkern._launch import poison
+from jaxkern._toolchain import cache
 from jaxkern._tune import keys
 from jaxkern._tune.call import Call
 from jaxkern._tune.expected import Expected

@@ -10,12 +10,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxkern._arguments import arrays, markers
+from jaxkern._arguments.binding import Role
 from jaxkern._call import meshes
 from jaxkern._call.primitive import apply
 from jaxkern._errors import ArgumentError, LaunchError
-from jaxkern._launch import arguments, arrays, origins
-from jaxkern._launch.binding import Role
-from jaxkern._launch.device import device
+from jaxkern._launch import origins
+from jaxkern._target.device import device
 from jaxkern.fft import _callback, _spec
 from jaxkern.fft._primitive import fft_p
 from jaxkern.fft._request import Load, Store
@@ -71,7 +72,7 @@ def _loaded(name: str, request: Load, load: Callback) -> tuple[Shape, np.dtype]:
     """The shape and the dtype of the array that a load stands in for."""
     assert load.signature is not None
     if request.shape is not None:
-        shape = arguments.sizes("The shape of jk.fft.Load", request.shape)
+        shape = markers.sizes("The shape of jk.fft.Load", request.shape)
     elif not (shape := next((b.shape for b in load.binding.buffers if b.shape), ())):
         raise ArgumentError(
             f"{load.signature}\n  has no array to take the input's shape from.\n"

@@ -11,14 +11,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxkern._arguments.arrays import describe, is_array
+from jaxkern._arguments.bind import Binder
+from jaxkern._arguments.binding import Binding, Buffer, Role, Slot
+from jaxkern._arguments.fields import by_position, hint
+from jaxkern._arguments.markers import Const, Out, out
 from jaxkern._compile.unit import SourceFunction
 from jaxkern._errors import ArgumentError
-from jaxkern._launch.arguments import Const, Out, out
-from jaxkern._launch.arrays import describe, is_array
-from jaxkern._launch.bind import Binder
-from jaxkern._launch.binding import Binding, Buffer, Role, Slot
-from jaxkern._launch.device import device
-from jaxkern._launch.fields import by_position, hint
+from jaxkern._target.device import device
 from jaxkern._types import CType, Kind, Parameter
 from jaxkern.fft import _cufft_form, _spec
 from jaxkern.fft._request import Load, Request, Store

@@ -12,10 +12,10 @@ import warnings
 import jax.numpy as jnp
 import numpy as np
 
+from jaxkern._arguments.arrays import Spec, describe
+from jaxkern._arguments.binding import Binding
 from jaxkern._compile import dtypes
 from jaxkern._compile.unit import SourceFunction
-from jaxkern._launch.arrays import Spec, describe
-from jaxkern._launch.binding import Binding
 from jaxkern._types import CType, Kind
 from jaxkern.fft._transform import Signature
 

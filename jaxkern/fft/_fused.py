@@ -17,13 +17,13 @@ from jax.interpreters import mlir
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
+from jaxkern._arguments.binding import Binding, Buffer, Role
 from jaxkern._call import registry
 from jaxkern._call.custom_call import custom_call
 from jaxkern._call.layout import layout
 from jaxkern._launch import program
-from jaxkern._launch.binding import Binding, Buffer, Role
-from jaxkern._launch.device import Device
 from jaxkern._record import record
+from jaxkern._target.device import Device
 from jaxkern.fft import _entries, _library, _unfused
 from jaxkern.fft._entries import Block, End, load_entry, store_entry
 from jaxkern.fft._library import Needs

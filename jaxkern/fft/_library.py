@@ -6,9 +6,9 @@ import ctypes
 from typing import NamedTuple
 
 from jaxkern._call import registry
-from jaxkern._compile import toolchain
 from jaxkern._errors import ToolchainError
-from jaxkern._launch import driver
+from jaxkern._target import driver
+from jaxkern._toolchain import toolkit
 from jaxkern.fft._spec import Spec
 
 _UNSUPPORTED = (0x8, 0xE, 0x10)  # the cufftResults INVALID_SIZE, NOT_IMPLEMENTED and NOT_SUPPORTED
@@ -36,7 +36,7 @@ def load() -> None:
     except (RuntimeError, OSError) as error:
         raise ToolchainError(
             f"jk.fft needs cuFFT, which did not load: {error}\n"
-            f"  Install it with JAX's GPU plugin, by {toolchain.GPU_EXTRAS}."
+            f"  Install it with JAX's GPU plugin, by {toolkit.GPU_EXTRAS}."
         ) from None
 
 
@@ -85,7 +85,7 @@ def try_plan(recipe: bytes) -> Needs:
     if status == _OUT_OF_MEMORY:
         raise ToolchainError(meaning)
     if status:
-        check_linker(toolchain.nvrtc().version, linker_version())
+        check_linker(toolkit.nvrtc().version, linker_version())
         raise Unfusable(f"cuFFT could not link them (cufftResult {status})")
     return Needs(*needs)
 

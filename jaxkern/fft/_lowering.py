@@ -11,11 +11,11 @@ from typing import Any
 
 from jax.interpreters import mlir
 
+from jaxkern._arch import INTERPRETER_ARCH
 from jaxkern._call import meshes
-from jaxkern._compile.base import INTERPRETER_ARCH
 from jaxkern._errors import CompileError, Error, ToolchainError
 from jaxkern._launch import program
-from jaxkern._launch.device import Device
+from jaxkern._target.device import Device
 from jaxkern.fft import _fused, _unfused
 from jaxkern.fft._library import Unfusable
 from jaxkern.fft._signature import signature

@@ -10,9 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax.interpreters import ad
 
+from jaxkern._arguments.binding import Role
 from jaxkern._call.primitive import define
 from jaxkern._errors import Error
-from jaxkern._launch.binding import Role
 from jaxkern.fft import _lowering
 from jaxkern.fft._spec import Shape
 from jaxkern.fft._transform import Transform

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from jaxkern._arguments.arrays import describe
 from jaxkern._errors import ArgumentError
 from jaxkern._kernel import DeviceFunction, Kernel
-from jaxkern._launch.arrays import describe
 
 Sizes = Sequence[int] | None
 

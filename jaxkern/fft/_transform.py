@@ -7,10 +7,10 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 import numpy as np
 
+from jaxkern._arguments.binding import Binding
 from jaxkern._compile.unit import SourceFunction
-from jaxkern._launch.binding import Binding
-from jaxkern._launch.device import Device
 from jaxkern._launch.origins import Origin
+from jaxkern._target.device import Device
 from jaxkern._types import CType, Kind, Parameter
 from jaxkern.fft._spec import Spec
 

@@ -8,11 +8,12 @@ from collections.abc import Sequence
 
 import jax
 
-from jaxkern._launch.binding import Buffer, Role, Slot
-from jaxkern._launch.device import Device, real_arch
-from jaxkern._launch.geometry import Geometry
+from jaxkern._arch import real_arch
+from jaxkern._arguments.binding import Buffer, Role, Slot
 from jaxkern._launch.launch import Launch
 from jaxkern._launch.primitive import launch_p
+from jaxkern._target.device import Device
+from jaxkern._target.limits import Geometry
 from jaxkern.fft import _source
 from jaxkern.fft._spec import Shape, Spec
 from jaxkern.fft._transform import Callback, Transform

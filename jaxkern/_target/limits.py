@@ -6,23 +6,41 @@ import dataclasses
 import math
 from typing import NoReturn
 
+from jaxkern._arch import (
+    ALWAYS_FITS,
+    DEFAULT_SHARED,
+    HOPPER,
+    MAX_BLOCK,
+    MAX_GRID,
+    MAX_THREADS,
+    MOST_SHARED,
+    REGISTERS,
+)
 from jaxkern._compile.base import Compiled
 from jaxkern._errors import LaunchError
-from jaxkern._launch import attributes
-from jaxkern._launch.attributes import CLUSTER_SETTINGS, CLUSTER_SIZES, Settings
-from jaxkern._launch.device import MOST_SHARED, Device, device
-from jaxkern._launch.driver import LoadedKernel
-from jaxkern._launch.geometry import Dim3, Geometry
-from jaxkern._launch.resources import Resources, registers, resources
+from jaxkern._target import attributes
+from jaxkern._target.attributes import CLUSTER_SETTINGS, CLUSTER_SIZES, Settings
+from jaxkern._target.device import Device, device
+from jaxkern._target.driver import LoadedKernel
+from jaxkern._target.resources import Resources, registers, resources
 
-MAX_GRID = (2**31 - 1, 65535, 65535)
-ALWAYS_FITS = 256
-"""A block of so many threads fits in the register file, however many each one uses."""
+Dim3 = tuple[int, int, int]
 
-_MAX_BLOCK = (1024, 1024, 64)
-_MAX_THREADS = 1024
-_DEFAULT_SHARED = 48 * 1024
-_REGISTERS = 65536
+
+@dataclasses.dataclass(frozen=True)
+class Geometry:
+    """`block` is None where the user gave only a grid, as a Tile kernel wants."""
+
+    grid: Dim3
+    block: Dim3 | None
+    shared: int
+    cluster: Dim3 | None
+    cooperative: bool
+
+    @property
+    def threads(self) -> int:
+        """The threads of a block."""
+        return math.prod(self.block or ())
 
 
 def needs_gpu(name: str, feature: str) -> NoReturn:
@@ -72,7 +90,7 @@ def checked(
 def check_settings(name: str, settings: Settings) -> None:
     """Refuses at once what no launch can have. Without a GPU, a target may yet be named."""
     asked = attributes.get(settings, "max_dynamic_shared_size_bytes") or 0
-    if asked <= _DEFAULT_SHARED:
+    if asked <= DEFAULT_SHARED:
         return
     target = device()
     most = MOST_SHARED if target.is_interpreter else target.max_shared
@@ -102,7 +120,7 @@ def with_shared(
             f"{allowed}.\n  Raise that attribute, or leave it unset."
         )
     dynamic = shared if allowed is None else allowed
-    if dynamic + static <= _DEFAULT_SHARED:
+    if dynamic + static <= DEFAULT_SHARED:
         return settings
     if dynamic + static > target.max_shared:
         raise LaunchError(
@@ -151,18 +169,18 @@ def _check_sizes(name: str, what: str, sizes: Dim3, limits: Dim3) -> None:
 def _check_block(compiled: Compiled, shape: Geometry, needs: Resources, target: Device) -> None:
     assert shape.block is not None
     asked = f"{compiled.name}: block {shape.block} has {shape.threads} threads"
-    if shape.threads > _MAX_THREADS:
-        raise LaunchError(f"{asked}, but at most {_MAX_THREADS} are allowed.\n  Use more blocks.")
-    _check_sizes(compiled.name, "block", shape.block, _MAX_BLOCK)
+    if shape.threads > MAX_THREADS:
+        raise LaunchError(f"{asked}, but at most {MAX_THREADS} are allowed.\n  Use more blocks.")
+    _check_sizes(compiled.name, "block", shape.block, MAX_BLOCK)
     if needs.required_block not in (None, shape.block):
         raise LaunchError(f"{asked}, but the kernel requires the block {needs.required_block}.")
-    bound = needs.max_threads or _MAX_THREADS
+    bound = needs.max_threads or MAX_THREADS
     if shape.threads > ALWAYS_FITS and (each := registers(compiled, target)):
         # Warps get registers in steps of 8 a thread, from four equal parts of the file.
-        most = _REGISTERS // 4 // (-(-each // 8) * 8 * 32) * 4 * 32
+        most = REGISTERS // 4 // (-(-each // 8) * 8 * 32) * 4 * 32
         if shape.threads > most and most <= bound:
             raise LaunchError(
-                f"{asked} of {each} registers each, but the {_REGISTERS} registers of a block "
+                f"{asked} of {each} registers each, but the {REGISTERS} registers of a block "
                 f"allow {most} threads.\n"
                 f"  Use a smaller block, or declare __launch_bounds__({shape.threads})."
             )
@@ -181,7 +199,7 @@ def _with_cluster(
         return shape
     if target.is_interpreter:
         needs_gpu(name, "a cluster")
-    if target.capability < 90:
+    if target.capability < HOPPER:
         raise LaunchError(f"{name}: clusters need sm_90 or later, but the target is {target.arch}.")
     if needs.grid_counts_clusters and math.prod(cluster) > 1:
         raise LaunchError(

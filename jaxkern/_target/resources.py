@@ -6,13 +6,13 @@ import weakref
 from typing import TYPE_CHECKING
 
 from jaxkern._compile.base import Compiled
-from jaxkern._launch import attributes
-from jaxkern._launch.device import Device
-from jaxkern._launch.driver import LoadedKernel
 from jaxkern._ptx import analysis
+from jaxkern._target import attributes
+from jaxkern._target.device import Device
+from jaxkern._target.driver import LoadedKernel
 
 if TYPE_CHECKING:
-    from jaxkern._compile.cubin import Entry
+    from jaxkern._binary.cubin import Entry
 
 Resources = analysis.Bounds
 
@@ -42,7 +42,7 @@ def registers(compiled: Compiled, target: Device) -> int | None:
 
 
 def _from_cubin(compiled: Compiled) -> Entry:
-    from jaxkern._compile import cubin
+    from jaxkern._binary import cubin
 
     assert compiled.cubin is not None
     return cubin.read(compiled.cubin, f"The image of {compiled.name}").kernels[compiled.symbol]

@@ -7,7 +7,8 @@ import dataclasses
 import re
 from collections.abc import Iterable, Mapping, Sequence
 
-from jaxkern._compile import declared, dtypes, mangling
+from jaxkern._binary import declared
+from jaxkern._compile import dtypes
 from jaxkern._compile.base import (
     ArrayHint,
     Compiled,
@@ -18,8 +19,9 @@ from jaxkern._compile.base import (
     Unit,
     lookup,
 )
-from jaxkern._compile.mangling import Name, canonical, demangle
 from jaxkern._errors import ArgumentError, CompileError
+from jaxkern._source import mangling
+from jaxkern._source.mangling import Name, canonical, demangle
 from jaxkern._types import CType, Kind, Parameter, Variable
 
 

@@ -11,8 +11,8 @@ from typing import Any
 import jax
 
 from jaxkern._compile.base import Compiled
-from jaxkern._compile.toolchain import GPU_EXTRAS
 from jaxkern._errors import LaunchError, ToolchainError
+from jaxkern._toolchain.toolkit import GPU_EXTRAS
 
 
 @functools.cache

@@ -2,37 +2,18 @@
 
 from __future__ import annotations
 
-import math
 import operator
-from dataclasses import dataclass
 from typing import Any
 
 import jax
 import numpy as np
 
+from jaxkern._arguments.arrays import describe
+from jaxkern._arguments.markers import Const, InOut, Out
 from jaxkern._errors import LaunchError
-from jaxkern._launch.arguments import Const, InOut, Out
-from jaxkern._launch.arrays import describe
-
-Dim3 = tuple[int, int, int]
+from jaxkern._target.limits import Dim3, Geometry
 
 _DEFAULT_BLOCKS: dict[int, Dim3] = {1: (256, 1, 1), 2: (16, 16, 1), 3: (8, 8, 4)}
-
-
-@dataclass(frozen=True)
-class Geometry:
-    """`block` is None where the user gave only a grid, as a Tile kernel wants."""
-
-    grid: Dim3
-    block: Dim3 | None
-    shared: int
-    cluster: Dim3 | None
-    cooperative: bool
-
-    @property
-    def threads(self) -> int:
-        """The threads of a block."""
-        return math.prod(self.block or ())
 
 
 def geometry(

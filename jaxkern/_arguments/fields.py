@@ -9,10 +9,10 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxkern._arguments import arrays
+from jaxkern._arguments.markers import Const, InOut, Out, TensorMap
 from jaxkern._compile.base import ArrayHint, Hint, ScalarHint
 from jaxkern._errors import ArgumentError
-from jaxkern._launch import arrays
-from jaxkern._launch.arguments import Const, InOut, Out, TensorMap
 from jaxkern._types import MOST_NESTING, Parameter
 
 

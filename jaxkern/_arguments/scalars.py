@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern._launch.arrays import Mismatch, describe, is_array, is_key
-from jaxkern._launch.binding import Buffer
+from jaxkern._arguments.arrays import Mismatch, describe, is_array, is_key
+from jaxkern._arguments.binding import Buffer
 from jaxkern._types import CType
 
 

@@ -12,8 +12,8 @@ import functools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jaxkern._compile import toolchain
 from jaxkern._errors import ToolchainError
+from jaxkern._toolchain import toolkit
 
 MAIN_NAME = "jaxkern.cu"
 
@@ -29,7 +29,7 @@ class Result(NamedTuple):
 
 @functools.cache
 def _library() -> ctypes.CDLL:
-    found = toolchain.nvrtc()
+    found = toolkit.nvrtc()
     try:
         for path in found.builtins:  # NVRTC asks for them by name, and finds only a loaded copy.
             ctypes.CDLL(path)
@@ -37,7 +37,7 @@ def _library() -> ctypes.CDLL:
     except OSError as error:
         raise ToolchainError(
             f"Cannot load NVRTC from {found.path}: {error}. "
-            f"Run: pip install --force-reinstall {toolchain.wheel('nvrtc')}"
+            f"Run: pip install --force-reinstall {toolkit.wheel('nvrtc')}"
         ) from error
     library.nvrtcGetErrorString.restype = ctypes.c_char_p
     return library
@@ -102,7 +102,7 @@ def _read(program: ctypes.c_void_p, kind: str) -> bytes:
 
 def _call(name: str, *args: Any) -> None:
     if status := getattr(_library(), f"nvrtc{name}")(*args):
-        raise ToolchainError(f"NVRTC at {toolchain.nvrtc().path} failed with {_name_of(status)}.")
+        raise ToolchainError(f"NVRTC at {toolkit.nvrtc().path} failed with {_name_of(status)}.")
 
 
 def _name_of(status: int) -> str:

@@ -10,8 +10,9 @@ import sys
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jaxkern._compile import fingerprints
+from jaxkern._arch import architecture
 from jaxkern._errors import ToolchainError
+from jaxkern._toolchain import fingerprints
 
 _CUDA12_WHEELS = ("cuda_nvrtc", "cuda_runtime", "cuda_cccl", "cuda_nvcc", "curand")
 _CUDA12 = "install jaxkern with its extra `cuda12`, in a fresh environment"
@@ -69,7 +70,7 @@ def advise_on_target(capability: int, known: Sequence[int]) -> str:
     text = f"CUDA {major_version()} here compiles for {', '.join(f'sm_{n}' for n in known)}."
     if 50 <= capability < 75 and major_version() > 12:
         return f"{text} For older GPUs, such as a V100, {_CUDA12}."
-    if capability > max(known) or (capability in (88, 103, 110, 121) and capability not in known):
+    if capability > max(known) or (architecture(capability).is_late and capability not in known):
         return f"{text} {advise_upgrade()}"
     return f"{text} Only sm_90 and later take the suffix a, and sm_100 and later f."
 

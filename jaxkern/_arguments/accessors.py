@@ -7,8 +7,8 @@ import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from jaxkern._launch.arguments import Const, InOut, Out
-from jaxkern._launch.arrays import Mismatch, is_array, storage
+from jaxkern._arguments.arrays import Mismatch, is_array, storage
+from jaxkern._arguments.markers import Const, InOut, Out
 from jaxkern._types import CType, Kind
 
 Shape = tuple[int, ...]

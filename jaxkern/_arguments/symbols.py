@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxkern._launch import arrays
-from jaxkern._launch.arrays import Mismatch, describe, is_array
+from jaxkern._arguments import arrays
+from jaxkern._arguments.arrays import Mismatch, describe, is_array
 from jaxkern._types import Variable
 
 

@@ -12,12 +12,12 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxkern._arguments import aggregates, arrays, poison, rounding, scalars, symbols, tensor_maps
+from jaxkern._arguments.arrays import Mismatch, describe, is_array
+from jaxkern._arguments.binding import Binding, Buffer, Descriptor, Role, Scalar, Slot, Symbol
+from jaxkern._arguments.fields import by_position
+from jaxkern._arguments.markers import Const, InOut, Out, TensorMap
 from jaxkern._errors import ArgumentError
-from jaxkern._launch import aggregates, arrays, poison, rounding, scalars, symbols, tensor_maps
-from jaxkern._launch.arguments import Const, InOut, Out, TensorMap
-from jaxkern._launch.arrays import Mismatch, describe, is_array
-from jaxkern._launch.binding import Binding, Buffer, Descriptor, Role, Scalar, Slot, Symbol
-from jaxkern._launch.fields import by_position
 from jaxkern._types import CType, Field, Kind, Parameter, Variable
 
 _ANYTHING = CType("void", Kind.VOID)

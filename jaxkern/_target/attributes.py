@@ -8,7 +8,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from jaxkern._errors import ArgumentError, LaunchError
-from jaxkern._launch.driver import LoadedKernel
+from jaxkern._target.driver import LoadedKernel
 
 Settings = tuple[tuple[int, int], ...]
 """Pairs of a `CUfunction_attribute` and its value, in order."""

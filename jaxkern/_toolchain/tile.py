@@ -11,11 +11,11 @@ import os
 import re
 from collections.abc import Iterable
 
-from jaxkern._compile import fingerprints, nvrtc, toolchain, tools
-from jaxkern._compile.flags import Flags
 from jaxkern._errors import CompileError, ToolchainError
 from jaxkern._source.files import File
 from jaxkern._source.scan import Scan
+from jaxkern._toolchain import fingerprints, nvrtc, toolkit, tools
+from jaxkern._toolchain.flags import Flags
 
 HEADER = "cuda_tile.h"
 
@@ -60,9 +60,9 @@ def support() -> tuple[tuple[str, ...], dict[str, str]]:
 def too_old() -> str | None:
     """Which of the parts that read Tile C++ is too old for it, if any."""
     versions = {
-        f"NVRTC at {toolchain.nvrtc().path}": toolchain.nvrtc().version,
+        f"NVRTC at {toolkit.nvrtc().path}": toolkit.nvrtc().version,
         # Older ones crash the compiler, and this process with it.
-        "the runtime's headers": toolchain.headers().version or _OLDEST,
+        "the runtime's headers": toolkit.headers().version or _OLDEST,
     }
     old = [f"{part}: {_spell(version)}" for part, version in versions.items() if version < _OLDEST]
     return "; ".join(old) or None
@@ -80,7 +80,7 @@ def assembler(subject: str = "CUDA Tile C++") -> str:
     if old := too_old():
         raise unusable(subject, f"found {old}.")
     try:
-        return toolchain.program("tileiras")
+        return toolkit.program("tileiras")
     except ToolchainError:
         raise unusable(subject, "tileiras is not in the wheels, the toolkit or on PATH.") from None
 
@@ -115,7 +115,7 @@ def _check_health(program: str, subject: str) -> None:
     cubin, log = _run(program, result.outputs.get("TileIR", b""), "sm_90")
     own, ptxas = parts.values()
     if cubin is None or (own != ptxas and ptxas is not None):
-        parts = {toolchain.nvrtc().path: toolchain.nvrtc().version, **parts}
+        parts = {toolkit.nvrtc().path: toolkit.nvrtc().version, **parts}
         found = "".join(f"\n    {_spell(version)}: {path}" for path, version in parts.items())
         said = f'\n  Of a trivial kernel, tileiras says "{log}".' if cubin is None else ""
         raise unusable(subject, f"these, with their NVVM, do not work together:{found}{said}")

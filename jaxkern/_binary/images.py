@@ -7,18 +7,18 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from jaxkern._compile import cubin, fatbin, toolchain, undefined
-from jaxkern._compile.base import Compiled, capability_of
-from jaxkern._compile.binary import Code, undeclared
-from jaxkern._compile.ptxas import assemble
+from jaxkern._arch import architecture, capability_of
+from jaxkern._binary import cubin, fatbin
+from jaxkern._binary.unit import Code, undeclared
+from jaxkern._compile.base import Compiled
 from jaxkern._errors import ArgumentError, CompileError, MissingFileError
 from jaxkern._ptx import ir
 from jaxkern._ptx.parser import parse
+from jaxkern._toolchain import toolkit, undefined
+from jaxkern._toolchain.ptxas import assemble
 from jaxkern._types import Parameter
 
 _HOSTS = {"x86_64": "x64", "aarch64": "AArch64"}  # as pyelftools names them
-# A cubin for one of these runs on no other GPU.
-_TEGRAS = (53, 62, 72, 87, 88, 101, 110)
 _PTX_DTYPES = {"f32": "float32", "f64": "float64"} | {
     f"{sign}{bits}": f"int{bits}" for sign in "su" for bits in (32, 64)
 }
@@ -42,7 +42,7 @@ class Image(NamedTuple):
     def runs_on(self, gpu: int) -> bool:
         if self.arch.endswith("a"):
             return gpu == self.capability
-        if self.ptx is None and self.capability in _TEGRAS:
+        if self.ptx is None and architecture(self.capability).is_tegra:
             return gpu == self.capability
         is_portable = self.ptx is not None and not self.arch.endswith("f")
         return gpu >= self.capability and (is_portable or gpu // 10 == self.capability // 10)
@@ -107,7 +107,8 @@ class File(Code):
             )
         # Only newer drivers run another GPU's cubin on a Tegra, so there PTX comes before it.
         gpu = capability_of(arch)
-        sure = [i for i in fitting if i.ptx or gpu not in _TEGRAS or i.capability == gpu]
+        is_tegra = architecture(gpu).is_tegra
+        sure = [i for i in fitting if i.ptx or not is_tegra or i.capability == gpu]
         best = max(reversed(sure or fitting), key=lambda image: image.ptx is None)
         if (code := best.machine_code) is None:
             return best, best
@@ -129,7 +130,7 @@ def _is_origin(image: Image, code: cubin.Cubin) -> bool:
     """PTX for another architecture may have taken other branches on `__CUDA_ARCH__`."""
     if image.arch != f"compute_{code.virtual}{'a' * code.arch.endswith('a')}":
         return False
-    major, minor = toolchain.nvrtc().version  # CUDA 13.2 assembles PTX up to 9.2.
+    major, minor = toolkit.nvrtc().version  # CUDA 13.2 assembles PTX up to 9.2.
     return image.ptx_version <= (major - 4, minor)
 
 

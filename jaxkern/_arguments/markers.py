@@ -10,8 +10,8 @@ from typing import Any
 import jax
 import numpy as np
 
+from jaxkern._arguments.arrays import describe, is_array, static_shape
 from jaxkern._errors import ArgumentError
-from jaxkern._launch.arrays import describe, is_array, static_shape
 
 
 @dataclass(frozen=True, eq=False)

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from jaxkern._compile.base import Compiled, Function
-from jaxkern._compile.mangling import canonical, demangle
 from jaxkern._errors import ArgumentError, CompileError
+from jaxkern._source.mangling import canonical, demangle
 from jaxkern._source.tokens import split_list
 from jaxkern._types import CType, Kind, Parameter, Variable
 

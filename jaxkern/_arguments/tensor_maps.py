@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 
-from jaxkern._launch.arguments import TensorMap
-from jaxkern._launch.arrays import Mismatch
-from jaxkern._launch.binding import Buffer, Descriptor, Slot
-from jaxkern._launch.device import MOST_SHARED
+from jaxkern._arch import MOST_SHARED
+from jaxkern._arguments.arrays import Mismatch
+from jaxkern._arguments.binding import Buffer, Descriptor, Slot
+from jaxkern._arguments.markers import TensorMap
 
 # CUtensorMapDataType. The type matters to reductions; other dtypes move as unsigned words.
 _DATA_TYPES = {"int32": 3, "int64": 5, "float16": 6, "float32": 7, "float64": 8, "bfloat16": 9}

@@ -8,8 +8,8 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from jaxkern._compile.mangling import demangle
 from jaxkern._errors import CompileError
+from jaxkern._source.mangling import demangle
 
 IN_SOURCE = "Put its definition in the source, or #include the file that has it."
 IN_IMAGE = (

@@ -8,7 +8,7 @@ import struct
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from jaxkern._compile.base import capability_of
+from jaxkern._arch import HOPPER, capability_of
 from jaxkern._errors import CompileError, ToolchainError
 from jaxkern._ptx.analysis import Bounds, Extent
 
@@ -135,7 +135,7 @@ def _contents(
     table = sections[".symtab"]
     records = _records(sections.get(".nv.info"))
     registers = dict(struct.unpack("<II", value) for kind, value in records if kind == _REGCOUNT)
-    reserved = _RESERVED_SHARED * (capability_of(arch) >= 90)
+    reserved = _RESERVED_SHARED if capability_of(arch) >= HOPPER else 0
     kernels, variables = {}, {}
     for index, symbol in enumerate(table.iter_symbols()):
         kind, place = symbol["st_info"]["type"], symbol["st_shndx"]

@@ -9,9 +9,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxkern._launch import accessors, scalars
-from jaxkern._launch.arrays import Mismatch, describe, is_array, is_key
-from jaxkern._launch.fields import as_fields
+from jaxkern._arguments import accessors, scalars
+from jaxkern._arguments.arrays import Mismatch, describe, is_array, is_key
+from jaxkern._arguments.fields import as_fields
 from jaxkern._types import CType, Field, Kind
 
 Warn = Callable[[str], None]

@@ -12,7 +12,7 @@ import tempfile
 import threading
 from collections.abc import Callable, Hashable, Iterable
 
-from jaxkern._compile import nvrtc
+from jaxkern._toolchain import nvrtc
 
 _MAX_FILES = 4  # Each has up to 300 MB.
 _HEAP_BYTES = 1 << 30  # Address space, of which only the part in use costs memory.

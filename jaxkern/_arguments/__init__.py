@@ -1,0 +1,1 @@
+"""The markers of arguments, and binding a call to a kernel's signature."""

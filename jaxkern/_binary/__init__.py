@@ -1,0 +1,1 @@
+"""From a cubin, a fatbin or PTX to a compiled kernel."""

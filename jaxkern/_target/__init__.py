@@ -1,0 +1,1 @@
+"""Where a launch runs: the options, the device, its driver and its limits."""

@@ -1,0 +1,1 @@
+"""Finding and running NVRTC, ptxas and tileiras; their flags; the disk cache."""
