@@ -1,4 +1,7 @@
-"""Runs the random JAX programs of tests/fuzzing.py, and prints each one that goes wrong."""
+"""Runs random programs, and prints each one that goes wrong.
+
+They are the JAX programs of tests/fuzzing.py, or with --derivatives the kernels of tests/twins.
+"""
 
 from __future__ import annotations
 
@@ -13,6 +16,7 @@ import time
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from typing import Any
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
@@ -20,11 +24,27 @@ sys.path.insert(0, str(Path(__file__).parent.parent / "tests"))
 HUNG_SECONDS = 120
 
 
-def work(without_barriers: bool) -> None:
-    """Answers each seed on its input with two lines: the program, and then how it went."""
-    from fuzzing import Program
+def shrink(program: Any, fault: str) -> str:
+    """Drops statements for as long as the same kind of fault remains, and shows what is left."""
+    candidates = program.simpler()
+    while candidate := next(candidates, None):
+        faulthandler.dump_traceback_later(HUNG_SECONDS, exit=True)
+        found = candidate.fault()
+        if found and found.split()[0] == fault.split()[0]:
+            program, fault, candidates = candidate, found, candidate.simpler()
+    return f"It shrinks to:\n{program}\n\n# Its twin\n{program.kernel.twin}\n\n{fault}"
 
-    if without_barriers:
+
+def work(arguments: argparse.Namespace) -> None:
+    """Answers each seed on its input with two lines: the program, and then how it went."""
+    if arguments.derivatives:
+        from twins.program import Program
+    else:
+        from fuzzing import Program
+
+    answers = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)  # What a kernel prints must not pass for an answer.
+    if arguments.without_barriers:
         from jaxkern._call import custom_call
 
         assert callable(custom_call._fenced)
@@ -32,11 +52,15 @@ def work(without_barriers: bool) -> None:
     for line in sys.stdin:
         faulthandler.dump_traceback_later(HUNG_SECONDS, exit=True)
         program = Program(int(line))
-        print(json.dumps(str(program)), flush=True)
+        print(json.dumps(str(program)), file=answers, flush=True)
         try:
-            print(json.dumps([program.fault(), False]), flush=True)
+            fault = program.fault()
+            if fault and arguments.shrink:
+                fault += f"\n\n{shrink(program, fault)}"
+            print(json.dumps([fault, False]), file=answers, flush=True)
         except Exception as error:
-            print(json.dumps(["".join(traceback.format_exception_only(error)), True]), flush=True)
+            fault = "".join(traceback.format_exception_only(error))
+            print(json.dumps([fault, True]), file=answers, flush=True)
             os._exit(1)  # The CUDA context may be ruined, and JAX can hang on its way out then.
 
 
@@ -73,6 +97,10 @@ def main() -> None:
     parser.add_argument("--workers", type=int, default=1, help="processes, which share the GPU")
     parser.add_argument("--seconds", type=float, default="inf", help="start no program after this")
     parser.add_argument(
+        "--derivatives", action="store_true", help="compare random kernels with their JAX twins"
+    )
+    parser.add_argument("--shrink", action="store_true", help="make each failing kernel small")
+    parser.add_argument(
         "--without-barriers",
         action="store_true",
         help="let XLA fuse slices into the calls, to see that the programs catch it",
@@ -80,9 +108,11 @@ def main() -> None:
     parser.add_argument("--worker", action="store_true", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.worker:
-        return work(arguments.without_barriers)
+        return work(arguments)
     if arguments.workers < 1 or not 0 <= arguments.first < arguments.end:
         parser.error("give at least one worker, and seeds with 0 <= first < end")
+    if arguments.shrink and not arguments.derivatives:
+        parser.error("only kernels shrink: give --derivatives too")
 
     seeds: queue.SimpleQueue[int | None] = queue.SimpleQueue()
     for seed in [*range(arguments.first, arguments.end), *[None] * arguments.workers]:
