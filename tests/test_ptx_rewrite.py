@@ -95,7 +95,7 @@ def test_rewrites_assemble_for_every_architecture(arch):
     for name in FIELDS:
         with jk.options(arch=arch):
             ptx = rewrite(cu[name].ptx, name, A, batch_of(name, 3), 1024)
-        assert analysis.entries(ptx) == ((name, (*analysis.entries(ptx)[0][1][:2], *[8] * 13)),)
+        assert analysis.entries(ptx) == ((name, (*analysis.entries(ptx)[0][1][:2], *[8] * 15)),)
         assert assemble(ptx, arch, ()).startswith(b"\x7fELF")
 
 

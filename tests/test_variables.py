@@ -72,8 +72,12 @@ def test_a_replayed_graph_resets_variables(name):
 
     run = jax.jit(lambda x: jax.lax.cond(x == 0, eight, jnp.negative, eight(x)))
     x = jnp.int32(0)
-    launches, results = zip(*(gpu_launches(run, x) for _ in range(12)), strict=True)
-    assert_array_equal(results, [16] * 12)
+    launches = []
+    for _ in range(12):
+        count, y = gpu_launches(run, x)
+        assert y.item() == 16
+        launches.append(count)
+        del y  # A buffer that moves would have the graph recorded again.
     assert min(launches) < 16, "a graph replays without the handler"
 
 

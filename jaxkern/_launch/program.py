@@ -18,7 +18,7 @@ from jaxkern._ptx import analysis
 from jaxkern._ptx.ir import Module
 from jaxkern._ptx.parser import parse
 from jaxkern._ptx.passes import rewrite
-from jaxkern._ptx.passes.batch import Batch
+from jaxkern._ptx.passes.batch import Batch, reciprocal
 from jaxkern._ptx.passes.kernel import Unrewritable
 from jaxkern._ptx.passes.scalars import TracedScalar
 from jaxkern._ptx.printer import to_text
@@ -137,7 +137,8 @@ def _folded(launch: Launch, compiled: Compiled, layout: Layout, fold: Fold) -> P
     shape, each = launch.geometry, fold.footprint
     sizes = shape.grid, shape.cluster or (1, 1, 1)
     batch = Batch(fold.dimension, len(layout.batch), pointers, *sizes, fold.pack, each)
-    values = [*layout.batch[1:], *(n for slot in moving for n in layout.strides[slot.buffer])]
+    values = [n for size in layout.batch[1:] for n in (size, reciprocal(size))]
+    values += [stride for slot in moving for stride in layout.strides[slot.buffer]]
     shape = replace(shape, grid=fold.grid)
     if each:
         values.append(layout.examples)

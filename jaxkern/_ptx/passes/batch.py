@@ -11,7 +11,7 @@ one example stay together. For a grid of (gx, 2, 3), folded into y:
 
 The new parameters are 8 bytes each, and follow the old ones in this order:
 
-1. the size of each level but the outermost;
+1. the size of each level but the outermost, each followed by its `reciprocal`;
 2. for each pointer that moves, its stride in bytes on each level, outermost first;
 3. the number of examples, if blocks are to be packed;
 4. the row-major index of the launch's first example.
@@ -50,7 +50,8 @@ def fold_batch(module: Module, symbol: str, batch: Batch) -> Module:
     _check(module, entry, functions, batch)
     seen = _seen(batch)
     module = module.with_functions(*(with_specials(f, seen) for f in functions if f.blocks))
-    count = batch.levels * (1 + len(batch.pointers)) + (1 if batch.footprint else 0)
+    inner = 2 * (batch.levels - 1)
+    count = inner + batch.levels * len(batch.pointers) + (2 if batch.footprint else 1)
     entry, added = with_parameters(module, module.entry(symbol), count)
     code = Builder()
     *values, first = (read_parameter(code, parameter, 0, 8) for parameter in added)
@@ -58,8 +59,8 @@ def fold_batch(module: Module, symbol: str, batch: Batch) -> Module:
     example = code.value(64, "add.s64", code.value(64, "cvt.u64.u32", within), first)
     if batch.footprint:
         code.emit("ret", guard=code.value(1, "setp.ge.u64", example, values.pop()))
-    indices = _unravelled(code, example, values[: batch.levels - 1])
-    patches = _moved(code, entry.parameters, batch, indices, iter(values[batch.levels - 1 :]))
+    indices = _unravelled(code, example, values[:inner])
+    patches = _moved(code, entry.parameters, batch, indices, iter(values[inner:]))
     return module.with_functions(patched(module, entry, code, patches))
 
 
@@ -110,12 +111,20 @@ def _seen(batch: Batch) -> dict[str, Seen]:
     }
 
 
-def _unravelled(code: Builder, example: Register, inner_sizes: list[Register]) -> list[Register]:
+def reciprocal(size: int) -> int:
+    """Stands in for a division by a level's size, which is slow beside a small kernel."""
+    return (2**64 - 1) // size
+
+
+def _unravelled(code: Builder, example: Register, divisors: list[Register]) -> list[Register]:
     """The example's index on each level, outermost first."""
     indices = [example]
-    for size in reversed(inner_sizes):
-        outer = code.value(64, "div.u64", indices[0], size)
+    for size, inverse in zip(divisors[-2::-2], divisors[::-2], strict=True):
+        outer = code.value(64, "mul.hi.u64", indices[0], inverse)  # The quotient, or one less.
         inner = code.value(64, "sub.s64", indices[0], code.value(64, "mul.lo.s64", outer, size))
+        is_short = code.value(1, "setp.ge.u64", inner, size)
+        code.emit("add.s64", outer, outer, 1, guard=is_short)
+        code.emit("sub.s64", inner, inner, size, guard=is_short)
         indices[:1] = outer, inner
     return indices
 
