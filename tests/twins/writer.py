@@ -76,8 +76,14 @@ class Writer(Expressions):
         for k in range(self.pick(0, 0, 1, 2)):
             self.add_function(f"f{k}")
         self.kinds = self.choose_kinds()
-        scope = Scope(own=("yb", *self.some(["tile", "dynamic", "tmpb"], 0.4)))
-        self.body = self.statements(scope, self.pick(3, 4, 5, 6))
+        scope = Scope(own=tuple(self.some(["yb", "tmpb", "tile", "dynamic"], 0.5) or ["tile"]))
+        self.body = self.statements(scope, self.pick(1, 2))
+        # Chance alone would seldom put teamwork after a return, or inside a loop.
+        if self.chance(0.3):
+            self.body += (self.early_return(scope), self.pick(self.phase, self.shuffle)(scope))
+        if self.chance(0.2):
+            self.body += (self.team_loop(scope),)
+        self.body += self.statements(scope, self.pick(1, 2, 3, 4))
         if self.uses_cub:
             self.body += (self.cub(scope), self.assignment(scope))
 
@@ -93,7 +99,7 @@ class Writer(Expressions):
         """A kind of statement gives None where it would not be safe."""
         simple = [self.assignment, self.assignment, self.early_return, self.branch, self.loop]
         kinds = simple if scope.function else [*self.kinds, self.assignment, self.local]
-        kinds += [self.jump] * 3 + [self.call_by_reference]
+        kinds += [self.jump] * 5 + [self.call_by_reference]
         found = []
         while len(found) < count:
             found += filter(None, [self.pick(*kinds)(scope)])
@@ -111,8 +117,8 @@ class Writer(Expressions):
     # Values
 
     def update(self, target, value):
-        forms = ["{0} = # * {0} + {1}", "{0} += # * {1}", "{0} = {1}", "{0} = squash({0}) * {1}"]
-        forms += ["{0} *= F(1) + F(0.4) * sin$({1})", "{0} = sin$({0} + {1})"]
+        forms = ["{0} = # * {0} + {1}", "{0} += # * {1}", "{0} -= {1}", "{0} = squash({0}) * {1}"]
+        forms += ["{0} *= F(1) + F(0.4) * sin$({1})", "{0} = sin$({0} + {1})", "{0} = {1}"]
         return self.spell(self.pick(*forms)).format(target, value)
 
     def assignment(self, scope):
@@ -205,6 +211,13 @@ class Writer(Expressions):
             return self.counted(scope, together, end, "@ > 0", self.pick("@ - 1", "@ >> 1"))
         return self.counted(scope, together, self.pick(0, 0, 1), f"@ < {end}", "@ + 1")
 
+    def team_loop(self, scope):
+        usual, self.kinds = self.kinds, [self.phase, self.shuffle, self.early_return] * 3
+        end = self.pick("steps + 1", "traced_steps", "index[b] % 4")
+        loop = self.counted(scope, BLOCK, 0, f"@ < {end}", "@ + 1")
+        self.kinds = usual
+        return loop
+
     def open_loop(self, scope):
         """A loop that ends when a float has grown enough, so that no integer bounds it."""
         self.loops += 1
@@ -271,7 +284,7 @@ class Writer(Expressions):
 
     def atomic(self, scope):
         at = self.index(scope)
-        place = self.pick(f"total + {at}", *(f"{name} + {at} % m" for name in scope.addable * 4))
+        place = self.pick(f"total + {at}", *(f"{name} + {at} % m" for name in scope.addable * 8))
         return same(f"atomicAdd({place}, F(0.2) * {self.value(scope)})")
 
     def scatter(self, scope):
@@ -287,7 +300,7 @@ class Writer(Expressions):
         name = self.pick(*scope.own)
         before = (same(self.update(f"{name}[t]", self.value(scope, 1))),) * self.chance(0.7)
         inner = replace(scope, own=tuple(x for x in scope.own if x != name), jumps=None)
-        use = self.pick("read", "read", "read", "add", "move", "agree")
+        use = self.pick("read", "read", "read", "add", "add", "move", "agree")
         if use == "read":
             inner = replace(inner, readable=(*inner.readable, name))
             neighbour = f"{name}[(t + {self.index(inner)}) % m]"
