@@ -1,15 +1,13 @@
-"""One call of NVRTC. The library is loaded at the first.
-
-It is called by its path and not through cuda.bindings, which take whichever NVRTC the process has
-loaded: JAX's plugin loads every one that is installed, and PyTorch its own. Only this one matches
-the headers, the ptxas and the cache's keys.
-"""
+"""One call of NVRTC, through cuda-python. The library is loaded at the first."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Iterable, Mapping, Sequence
+import sys
+import types
+import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxkern._errors import ToolchainError
@@ -28,32 +26,53 @@ class Result(NamedTuple):
 
 
 @functools.cache
-def _library() -> ctypes.CDLL:
+def _api() -> Any:
     found = toolkit.nvrtc()
     try:
-        for path in found.builtins:  # NVRTC asks for them by name, and finds only a loaded copy.
-            ctypes.CDLL(path)
-        library = ctypes.CDLL(found.path)
-    except OSError as error:
+        from cuda.bindings import nvrtc
+
+        _load(found)
+        _, *version = nvrtc.nvrtcVersion()
+    except (OSError, ImportError, RuntimeError) as error:
         raise ToolchainError(
             f"Cannot load NVRTC from {found.path}: {error}. "
             f"Run: pip install --force-reinstall {toolkit.wheel('nvrtc')}"
         ) from error
-    library.nvrtcGetErrorString.restype = ctypes.c_char_p
-    return library
+    problem = (
+        f"Other code in this process has bound cuda.bindings to NVRTC {version[0]}.{version[1]}, "
+        f"which is not {found.path}.\n  Compile a kernel with jaxkern before that code runs, or "
+        "install the packages of one CUDA version only."
+    )
+    if version[0] != found.version[0]:
+        raise ToolchainError(problem)
+    if found.builtins and version[1] != found.version[1]:  # Only they tell the minor version.
+        warnings.warn(problem, stacklevel=1)
+    return nvrtc
+
+
+def _load(found: toolkit.Nvrtc) -> None:
+    """Loads the library so that the bindings, which choose at their first call, take this one.
+
+    Left alone they take the newest that is loaded, and JAX's plugin loads all that are installed.
+    Only this one matches the headers, ptxas and the cache's keys.
+    """
+    for path in found.builtins:  # NVRTC asks for them by name, and finds only a loaded copy.
+        ctypes.CDLL(path)
+    library = ctypes.CDLL(found.path, ctypes.RTLD_GLOBAL)  # They look among global symbols first.
+    # Up to 12.9.6, as PyTorch may pin, they ask only cuda-pathfinder, which takes no version.
+    if older := sys.modules.get("cuda.bindings._bindings.cynvrtc"):
+        answer = types.SimpleNamespace(_handle_uint=library._handle)
+        vars(older)["load_nvidia_dynamic_lib"] = lambda name: answer
 
 
 def supported_architectures() -> list[int]:
     """The compute capabilities that this NVRTC knows, such as 90."""
-    count = ctypes.c_int()
-    _call("GetNumSupportedArchs", ctypes.byref(count))
-    _call("GetSupportedArchs", numbers := (ctypes.c_int * count.value)())
-    return list(numbers)
+    return list(_api().nvrtcGetSupportedArchs()[1])
 
 
 def set_precompiled_heap(size: int) -> None:
     """Sets the room for precompiled headers, which makes the existing ones useless."""
-    _library().nvrtcSetPCHHeapSize(ctypes.c_size_t(size))
+    _api().nvrtcSetPCHHeapSize(size)
 
 
 def run(
@@ -64,46 +83,33 @@ def run(
     outputs: Sequence[str],
 ) -> Result:
     """Compiles `source`. `outputs` are among "PTX", "CUBIN", "LTOIR" and "TileIR"."""
-    program = ctypes.c_void_p()
-    files = (len(headers), _strings(headers.values()), _strings(headers))
-    _call("CreateProgram", ctypes.byref(program), source.encode(), MAIN_NAME.encode(), *files)
+    api = _api()
+    texts, names = ([item.encode() for item in items] for items in (headers.values(), headers))
+    program = _checked(
+        api.nvrtcCreateProgram(source.encode(), MAIN_NAME.encode(), len(texts), texts, names)
+    )
     try:
         for expression in expressions:
-            _call("AddNameExpression", program, expression.encode())
-        status = _library().nvrtcCompileProgram(program, len(options), _strings(options))
+            _checked(api.nvrtcAddNameExpression(program, expression.encode()))
+        (status,) = api.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
         log = _read(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
         if status:
-            return Result(False, log or _name_of(status), {}, [])
+            return Result(False, log or status.name, {}, [])
+        lowered = [_checked(api.nvrtcGetLoweredName(program, e.encode())) for e in expressions]
         images = {kind: _read(program, kind) for kind in outputs}
-        return Result(True, log, images, [_lowered(program, each) for each in expressions])
+        return Result(True, log, images, [name.decode() for name in lowered])
     finally:
-        _library().nvrtcDestroyProgram(ctypes.byref(program))
+        api.nvrtcDestroyProgram(program)
 
 
-def _strings(texts: Iterable[str]) -> ctypes.Array[ctypes.c_char_p]:
-    encoded = [text.encode() for text in texts]
-    return (ctypes.c_char_p * len(encoded))(*encoded)
+def _read(program: Any, kind: str) -> bytes:
+    buffer = bytearray(_checked(getattr(_api(), f"nvrtcGet{kind}Size")(program)))
+    if buffer:
+        _checked(getattr(_api(), f"nvrtcGet{kind}")(program, buffer))
+    return bytes(buffer)
 
 
-def _lowered(program: ctypes.c_void_p, expression: str) -> str:
-    name = ctypes.c_char_p()
-    _call("GetLoweredName", program, expression.encode(), ctypes.byref(name))
-    return (name.value or b"").decode()
-
-
-def _read(program: ctypes.c_void_p, kind: str) -> bytes:
-    size = ctypes.c_size_t()
-    _call(f"Get{kind}Size", program, ctypes.byref(size))
-    buffer = ctypes.create_string_buffer(size.value)
-    if size.value:
-        _call(f"Get{kind}", program, buffer)
-    return buffer.raw
-
-
-def _call(name: str, *args: Any) -> None:
-    if status := getattr(_library(), f"nvrtc{name}")(*args):
-        raise ToolchainError(f"NVRTC at {toolkit.nvrtc().path} failed with {_name_of(status)}.")
-
-
-def _name_of(status: int) -> str:
-    return _library().nvrtcGetErrorString(status).decode()
+def _checked(result: tuple[Any, ...]) -> Any:
+    if result[0]:
+        raise ToolchainError(f"NVRTC at {toolkit.nvrtc().path} failed with {result[0].name}.")
+    return result[-1]
