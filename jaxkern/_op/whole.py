@@ -56,12 +56,14 @@ class Carrier:
 
     def __call__(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         """Leaves the arguments as they are if it can: this runs at every eager call."""
-        leaves = jax.tree_util.tree_leaves((args, kwargs))
+        leaves = jax.tree_util.tree_leaves((args, kwargs) if kwargs else args)
         largest, has_doubles = 0, False
-        for leaf in leaves:
+        for leaf in () if self.safe.issuperset(map(type, leaves)) else leaves:
             if type(leaf) in self.safe:
                 continue
-            if isinstance(leaf, jax.Array):
+            if type(leaf) is float and (_TINY <= abs(leaf) <= _HUGE or not leaf):  # the commonest
+                has_doubles = has_doubles or not jax.enable_x64.value
+            elif isinstance(leaf, jax.Array):
                 self.safe.add(type(leaf))
             elif not _is_in_range(leaf):
                 return self._carefully(args, kwargs)
