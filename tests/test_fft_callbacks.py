@@ -184,6 +184,7 @@ def test_a_load_and_a_store_share_c_names_and_global_helpers(shape):
     __device__ float doubled(float x) { return two * x; }
     __device__ float load(size_t i, const float* x) { return doubled(::rounded(x[i])); }
     }
+    __global__ void beside(float* y) { *y = 1; }  // On a GPU, failing to link would warn.
     extern "C" __device__ void store(size_t i, float2 v, float* y) { y[i] = doubled(v.y); }""")
 
     def f(x):

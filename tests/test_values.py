@@ -309,3 +309,23 @@ def test_a_cufft_callback_warns_of_data_that_it_would_misread(x64, load, store, 
 def test_a_transform_too_long_for_any_array_is_refused():
     with pytest.raises(jk.ArgumentError, match="no array can hold"):
         jk.fft.rfft(jk.fft.Load(callbacks.taper, ROWS, WEIGHTS), 2**63)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "t", "factor"),
+    [("high", np.array(SEED, np.uint64), 5), ("high", SEED, 5), ("since", TIME, 1.5)],
+)
+def test_check_and_tune_get_a_64_bit_number_whole(kernel, t, factor):
+    launch, x = launching(wide[kernel]), jnp.float32(2)
+    op = jk.op(launch, reference=lambda x, t: x * factor)
+    op.defvjp(lambda x, t: (op(x, t), None), lambda _, g: (g * factor, None))
+    op.check(x, t)
+    assert jk.tune(launch, x, np.asarray(t), expected=x * factor).best == {}
+
+
+def test_a_batch_too_large_for_any_array_is_refused():
+    def launch(x):
+        return wide.times(1, 1)(1.0, x, jk.out(2**40))
+
+    with pytest.raises(jk.ArgumentError, match=r"`y`.*2\*\*63 bytes or more under vmap"):
+        jax.jit(jax.vmap(launch)).lower(jax.ShapeDtypeStruct((2**30,), jnp.float32))

@@ -16,7 +16,7 @@ void* Loaded() {
 }
 
 CufftApi Open(void* library) {
-  Check(library, "found no cuFFT. Install it with jaxkern's extra `cuda13`.");
+  Check(library, "found no cuFFT. Install it with jaxkern's extra `cuda13` or `cuda12`.");
   CufftApi api;
   auto find = [&]<class F>(F*& function, const char* name) {
     return (function = reinterpret_cast<F*>(dlsym(library, name))) != nullptr;

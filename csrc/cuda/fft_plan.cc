@@ -104,7 +104,8 @@ void FftPlan::Make() {
   // takes or returns a complex value. Without one, it looks for names of its own.
   auto attach = [&](const std::string& ir, int first_type, bool reals) {
     if (ir.empty()) return;
-    Check(cufft.XtSetJITCallback, "this cuFFT has no JIT callbacks. Install jax[cuda13].");
+    Check(cufft.XtSetJITCallback,
+          "this cuFFT has no JIT callbacks. Install jaxkern's extra `cuda13` or `cuda12`.");
     int type = first_type + 2 * reals + IsDouble(recipe_.type);  // a cufftXtCallbackType
     CheckCufft(cufft.XtSetJITCallback(handle_, nullptr, ir.data(), ir.size(), type, &block_),
                "taking a callback");

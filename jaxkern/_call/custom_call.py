@@ -13,7 +13,7 @@ from jaxlib.mlir.dialects import stablehlo
 
 from jaxkern._arguments.binding import Binding, Buffer
 from jaxkern._call import meshes
-from jaxkern._call.layout import Layout, Shape
+from jaxkern._call.layout import Layout, Shape, check_fits
 
 
 def custom_call(
@@ -27,10 +27,10 @@ def custom_call(
     """Calls `target`. A buffer that is written and has a starting value is an aliased operand."""
     buffers, given, results = binding.buffers, binding.operands, binding.results
     aliases = {n: results.index(i) for n, i in enumerate(given) if i in results}
-    stored = [
-        (*axes, *_stored_shape(buffer, pitch))
-        for buffer, axes, pitch in zip(buffers, layout.leading, layout.pitches, strict=True)
-    ]
+    stored = []
+    for buffer, axes, pitch in zip(buffers, layout.leading, layout.pitches, strict=True):
+        check_fits(attributes["kernel"], buffer, axes, pitch)  # now with its padding
+        stored.append((*axes, *_stored_shape(buffer, pitch)))
     stored_in = [_with_shape(a, stored[i]) for a, i in zip(ctx.avals_in, given, strict=True)]
     stored_out = [_with_shape(a, stored[i]) for a, i in zip(ctx.avals_out, results, strict=True)]
 

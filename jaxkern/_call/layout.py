@@ -6,7 +6,8 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from jaxkern._arguments.binding import Binding
+from jaxkern._arguments.binding import Binding, Buffer
+from jaxkern._errors import ArgumentError
 
 Shape = tuple[int, ...]
 
@@ -47,6 +48,15 @@ def layout(
         needs = zip(pitches, alignments(), leading, strict=True)
         pitches = [n + -n % need if math.prod(axes) > 1 else n for n, need, axes in needs]
     return Layout(tuple(leading), tuple(pitches), *_merged(batch, leading, pitches))
+
+
+def check_fits(title: object, buffer: Buffer, batch: Shape, pitch: int) -> None:
+    """Refuses a batch of examples of `pitch` bytes, for which XLA's sizes would overflow."""
+    if math.prod(filter(None, batch)) * pitch >= 2**63:
+        raise ArgumentError(
+            f"{title}\n  `{buffer.name}`, of {pitch} bytes an example, spans 2**63 bytes or more "
+            f"under vmap over {batch}.\n  Check its shape, or map over fewer examples."
+        )
 
 
 def _merged(

@@ -19,7 +19,7 @@ from jax.interpreters import batching, mlir
 from jaxkern._arguments.arrays import static_shape
 from jaxkern._arguments.binding import Binding
 from jaxkern._call import meshes
-from jaxkern._call.layout import Shape
+from jaxkern._call.layout import Shape, check_fits
 
 if TYPE_CHECKING:
     from jax.extend.core import Primitive
@@ -39,9 +39,7 @@ def define(name: str, parameter: str, lower: Lowering) -> Primitive:
     primitive.multiple_results = True
     primitive.def_impl(_jitted(primitive, parameter))
     primitive.def_effectful_abstract_eval(
-        lambda *operands, batch, **params: _abstract_eval(
-            params[parameter].binding, operands, batch
-        )
+        lambda *operands, batch, **params: _abstract_eval(params[parameter], operands, batch)
     )
     batching.primitive_batchers[primitive] = functools.partial(_add_batch_axis, primitive)
     for platform in (None, "cpu", "cuda"):
@@ -88,9 +86,12 @@ def _jitted(primitive: Primitive, parameter: str) -> Callable[..., Sequence[jax.
 
 
 def _abstract_eval(
-    binding: Binding, operands: Sequence[ShapedArray], batch: Shape
+    static: Any, operands: Sequence[ShapedArray], batch: Shape
 ) -> tuple[list[ShapedArray], Any]:
-    buffers = (binding.buffers[i] for i in binding.results)
+    binding = static.binding
+    buffers = [binding.buffers[i] for i in binding.results]
+    for buffer in buffers if batch else ():
+        check_fits(static, buffer, batch, buffer.nbytes)
     results = [meshes.result_aval(operands, batch, b.shape, b.dtype) for b in buffers]
     # An effect slows dispatch tenfold, so only a call that would otherwise be dropped has one.
     return results, _side_effects() if binding.returns_nothing else frozenset()

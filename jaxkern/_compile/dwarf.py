@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from jaxkern._compile import probe
 from jaxkern._compile.dtypes import classify
 from jaxkern._errors import CompileError
+from jaxkern._source.mangling import demangle
 from jaxkern._types import MOST_NESTING, CType, Field, Kind
 
 # Tags, attributes and forms, by their numbers in the DWARF standard.
@@ -208,6 +209,9 @@ class _Types:
         """A record without its fields."""
         name, size = entry.values.get(_NAME, "<unnamed>"), entry.values.get(_SIZE, 0)
         natural = min(size & -size, 16) or 1  # No alignment is recorded; none is larger.
+        if name.startswith("_Z"):  # NVRTC 12.8 mangles the names in a namespace.
+            full = demangle(name)
+            name = str(full._replace(base=full.base.rpartition("::")[2]))
         known = classify(self._namespace(entry) + name, size, natural, Kind.STRUCT)
         return classify(name, size, natural, Kind.STRUCT) if known.kind is Kind.STRUCT else known
 

@@ -68,7 +68,7 @@ class Call:
         self.static = {a.name: a.value for a in arguments if a.static}
         self.tree: Any
         paths, self.tree = jax.tree.flatten_with_path(traced(arguments), is_leaf=is_whole)
-        self._whole = {i: leaf.number for i, (_, leaf) in enumerate(paths) if is_whole(leaf)}
+        self.whole = {i: leaf.number for i, (_, leaf) in enumerate(paths) if is_whole(leaf)}
         self.owners = [path[0].idx for path, _ in paths]  # indices into `dynamic`
         self.leaf_names = [
             self.dynamic[path[0].idx].name + jax.tree_util.keystr(path[1:]) for path, _ in paths
@@ -77,7 +77,7 @@ class Call:
 
     def restored(self, leaves: Sequence[Any]) -> list[Any]:
         """The leaves, with the numbers that were kept out of the trace back in their places."""
-        return [self._whole.get(index, leaf) for index, leaf in enumerate(leaves)]
+        return [self.whole.get(index, leaf) for index, leaf in enumerate(leaves)]
 
     def unflatten(
         self, leaves: Sequence[Any], default: Callable[[Any], Any] = lambda leaf: leaf

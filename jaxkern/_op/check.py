@@ -22,6 +22,7 @@ from jaxkern._op.definition import Definition
 from jaxkern._op.derivatives import Rules
 from jaxkern._op.layout import Layout
 from jaxkern._op.leaves import Leaves, is_inexact
+from jaxkern._op.whole import Carrier
 from jaxkern._target import options
 
 _DIGITS_OF_DIFFERENCES = 0.35
@@ -30,7 +31,15 @@ _ROUNDINGS = 32  # how many last places of its inputs a long computation may los
 
 def check(definition: Definition, args: Any, kwargs: Any, tolerance: Tolerance) -> None:
     """Raises `AssertionError` at the first disagreement."""
-    arguments = definition.bind(args, kwargs)
+
+    def run(*args: Any, **kwargs: Any) -> None:
+        _check(definition, definition.bind(args, kwargs), tolerance)
+
+    # The op is checked on the numbers that a call of it would get, and not on narrowed ones.
+    Carrier(definition.name, run, definition.static_places())(args, kwargs)
+
+
+def _check(definition: Definition, arguments: list[calls.Argument], tolerance: Tolerance) -> None:
     leaves = jax.tree.leaves(calls.traced(arguments))
     if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
         raise ArgumentError(f"{definition.name}.check needs concrete arrays: call it outside jit.")
@@ -76,7 +85,8 @@ class _Checker:
         """Checks each rule by itself, in one array at a time."""
         rules = self.definition.rules
         for index, leaf in enumerate(self.leaves):
-            if not (is_inexact(leaf) and leaf.size and self.floats):
+            # A number that is kept whole is a constant, which no rule is asked about.
+            if index in self.call.whole or not (is_inexact(leaf) and leaf.size and self.floats):
                 continue
             if rules.fwd:
                 alone = Rules(fwd=rules.fwd, bwd=rules.bwd, vjp_zeros=rules.vjp_zeros)
@@ -166,6 +176,10 @@ class _Checker:
         unwritten.require_written([*names, *subjects], found, run, self.tolerance)
 
     def _linear(self, argnum: int) -> None:
+        if any(
+            self.call.owners[i] == argnum and is_inexact(self.leaves[i]) for i in self.call.whole
+        ):
+            return  # A constant cannot be scaled.
         pairs = zip(self.leaves, self.call.owners, strict=True)
         scaled = [x * -2 if owner == argnum and is_inexact(x) else x for x, owner in pairs]
         expected = [out * -2 if is_inexact(out) else out for out in self.outs]

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxkern._arguments.arrays import needs_x64
 from jaxkern._errors import ArgumentError
 from jaxkern._target import options
 from jaxkern._tune import keys
@@ -108,4 +109,7 @@ class Call:
 
 
 def _is_array(leaf: Any) -> bool:
-    return isinstance(leaf, jax.Array | np.ndarray)
+    """Whether it is traced. A 64-bit number is not, even as a 0-d array: JAX would narrow it."""
+    if isinstance(leaf, np.ndarray):
+        return leaf.ndim > 0 or not needs_x64(leaf.dtype)
+    return isinstance(leaf, jax.Array)

@@ -165,7 +165,7 @@ def _open_namespace(function: SourceFunction, arch: str) -> str:
         if "extern" in found.words:
             is_defined = found.body is not None if is_function else found.on_device
             unmangled.update(found.names if is_defined else ())
-        elif is_function and found.qualified_name == found.name:
+        elif is_function and not found.is_kernel and found.qualified_name == found.name:
             overloads.add(found.name)
     shared = sorted(overloads - unmangled - {"operator", function.name})
     return "\n".join(
