@@ -2,6 +2,7 @@
 #include "plan.h"
 
 #include <algorithm>
+#include <charconv>
 #include <limits>
 
 namespace jaxkern {
@@ -25,6 +26,27 @@ int64_t Extent(const Buffer& buffer, const std::vector<int64_t>& batch) {
                 !__builtin_add_overflow(extent, step, &extent));
   }
   return extent;
+}
+
+// A cubin holds all the constants of the headers that its source included, which may be a thousand,
+// and only their names tell them from variables. jaxkern/_ptx/variables.py knows the same ones.
+bool IsConstant(std::string_view symbol) {
+  auto starts = [&](std::string_view prefix) { return symbol.starts_with(prefix); };
+  if (!starts("_ZN")) {
+    return std::ranges::any_of(
+        std::array{"$str", "__unnamed_", "_ZTV", "__const_$", "__const$", "__cudart_", "___NV_"},
+        starts);
+  }
+  symbol.remove_prefix(3);
+  size_t length = 0;  // of the first namespace, which may only mark internal linkage
+  size_t digits =
+      std::from_chars(symbol.data(), symbol.data() + symbol.size(), length).ptr - symbol.data();
+  if (symbol.substr(digits).starts_with("_INTERNAL_") && length <= symbol.size() - digits) {
+    symbol.remove_prefix(digits + length);
+  }
+  return std::ranges::any_of(std::array{"4cuda3std", "4cuda3__", "4cuda3ptx", "4cuda5tiles", "3cub",
+                                        "6thrust", "18cooperative_groups", "4__jk"},
+                             starts);
 }
 
 }  // namespace
@@ -117,7 +139,8 @@ int64_t Plan::Offset(const Buffer& buffer, int64_t example) const {
 
 bool Plan::Resets(std::string_view variable) const {
   if (!writes_variables || std::ranges::count(symbols, variable, &Symbol::name)) return false;
-  return std::ranges::count(written, "*") || std::ranges::count(written, variable);
+  if (std::ranges::count(written, "*")) return !IsConstant(variable);
+  return std::ranges::count(written, variable);
 }
 
 }  // namespace jaxkern

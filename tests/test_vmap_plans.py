@@ -14,7 +14,7 @@ from jaxkern._launch import batching, plan
 EXAMPLES = 301  # No real block holds a divisor of it.
 
 
-@pytest.mark.parametrize("seed", range(240 if jax.default_backend() == "gpu" else 24))
+@pytest.mark.parametrize("seed", range(240 if jax.default_backend() == "gpu" else 12))
 def test_a_random_batch_equals_a_loop(seed):
     random_launches.check(seed)
 

@@ -101,6 +101,7 @@ void InitialValues::Save(const Plan& plan, std::string_view cubin, CUlibrary lib
     CheckDriver(Driver().cuMemcpyDtoDAsync(value.copy, value.variable, bytes, stream),
                 "saving the variable ", name, " of ", plan.name);
   }
+  if (values_.empty()) return;
   CheckDriver(Driver().cuStreamSynchronize(stream), "saving the variables of ", plan.name);
 }
 

@@ -12,10 +12,6 @@ from jaxkern._source.fills import is_filled
 from jaxkern._source.mangling import demangle, is_internal
 
 _ANY = ("*",)
-# Where there is no PTX to read, only names tell what is never written: strings, tables of the
-# compiler and of the math library, and the empty objects that come with CUDA's headers.
-_CONSTANTS = ("$str", "__unnamed_", "__const", "__cudart_", "vtable", "__jk::")
-_LIBRARIES = ("cuda::", "thrust::", "cub::")
 
 
 def written(compiled: Compiled) -> tuple[str, ...]:
@@ -24,17 +20,7 @@ def written(compiled: Compiled) -> tuple[str, ...]:
         names = analysis.writes_variables(compiled.ptx, compiled.symbol)
         # ptxas renames a variable that is declared inside a function.
         return tuple(sorted(names)) if names <= outline(compiled.ptx).variables.keys() else _ANY
-    if compiled.cubin is None or b".nv.global" not in compiled.cubin:  # the sections' names
-        return ()
-    from jaxkern._binary import cubin
-
-    sizes = cubin.read(compiled.cubin, compiled.name).variables
-    return tuple(symbol for symbol, size in sizes.items() if not _is_constant(symbol, size))
-
-
-def _is_constant(symbol: str, size: int) -> bool:
-    name = demangle(symbol).base
-    return name.startswith(_CONSTANTS) or (size == 1 and name.startswith(_LIBRARIES))
+    return _ANY if b".nv.global" in (compiled.cubin or b"") else ()  # the name of their sections
 
 
 def warn_of_unfilled(compiled: Compiled) -> None:

@@ -9,8 +9,9 @@ from jaxkern._ptx.parser import outline, parse
 
 def may_recurse(ptx: str, symbol: str) -> bool:
     """A call through a pointer may reach any function of its arity whose address is taken."""
-    if all(each.is_entry or not each.blocks for each in outline(ptx).functions.values()):
-        return False  # As in most kernels, everything was inlined.
+    defined = [f.name for f in outline(ptx).functions.values() if f.blocks and not f.is_entry]
+    if all(name.startswith("__internal_") for name in defined):
+        return False  # As in most kernels, all was inlined but the math library's slow paths.
     module = parse(ptx)
     functions, variables = reachable(module, module.entry(symbol))
     taken = set().union(*map(references, variables))

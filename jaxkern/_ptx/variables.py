@@ -1,15 +1,19 @@
 """Which of a module's variables a kernel may write, and which it only reads."""
 
 import functools
+import re
 from collections.abc import Iterable
 
 from jaxkern._ptx import opcodes
 from jaxkern._ptx.flow import Flow, Key, Use, derives, reachable, references
 from jaxkern._ptx.ir import Function, Module, Variable
 
-# PTX does not record `const`. These are the compiler's own constants: strings, virtual tables,
-# the initial values of local arrays and the tables of the math library.
-CONSTANTS = ("$str", "__unnamed_", "_ZTV", "__const_$", "__const$", "__cudart_")
+# PTX does not record `const`. These are the compiler's own constants (strings, virtual tables, the
+# initial values of local arrays, the tables of the math library) and those of CUDA's headers.
+_CONSTANT = re.compile(
+    r"\$str|__unnamed_|_ZTV|__const_?\$|__cudart_"
+    r"|_ZN(\d+_INTERNAL_\w+?)?(4cuda(3std|3__|3ptx|5tiles)|3cub\d|6thrust\d|18cooperative_groups)"
+)
 
 
 def declared(functions: Iterable[Function], variables: Iterable[Variable]) -> list[Variable]:
@@ -18,7 +22,7 @@ def declared(functions: Iterable[Function], variables: Iterable[Variable]) -> li
     return [
         variable
         for variable in (*variables, *own)
-        if variable.space in ("global", "const") and not variable.name.startswith(CONSTANTS)
+        if variable.space in ("global", "const") and not _CONSTANT.match(variable.name)
     ]
 
 
