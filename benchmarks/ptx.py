@@ -35,7 +35,7 @@ def _seconds(size: int) -> float:
     start = time.process_time()
     rewritten = to_text(rewrite(parse(ptx), "k", batch=Batch(1, 1, ((0, 0),))))
     seconds = time.process_time() - start
-    assert rewritten.count("%ctaid.y") == rewritten.count("[x") == 1
+    assert rewritten.count("[x") == rewritten.count("mad.lo.s64") == 1  # `x` moves by a stride.
     return seconds
 
 

@@ -201,6 +201,15 @@ def test_spacing_and_comments_change_nothing():
         assert printed(re.sub(r"\s+|[,;{}()\[\]|]", gap, bare)) == printed(code)
 
 
+def test_each_name_in_a_declaration_has_its_own_shape_and_value():
+    text = ".global .s32 a = -7; .const .u8 b[3], c; .global .u32 d = 7, e, f = 010, g = 1+2;"
+    found = [(v.name, v.shape, v.initializer) for v in parse(HEADER + text).items]
+    assert found == [
+        ("a", (), (-7,)), ("b", (3,), ()), ("c", (), ()),
+        ("d", (), (7,)), ("e", (), ()), ("f", (), (8,)), ("g", (), (3,)),
+    ]  # fmt: skip
+
+
 def test_damaged_ptx_gives_a_result_or_one_of_our_errors(monkeypatch):
     monkeypatch.setattr(verify, "is_on", False)  # It would blame the passes for the damage.
     tokens = re.findall(r"[.%$]?\w+|\s+|.", SAMPLE)

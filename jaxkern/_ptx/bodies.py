@@ -23,19 +23,21 @@ from jaxkern._ptx.ir import (
 )
 from jaxkern._ptx.opcodes import Effect, effect
 from jaxkern._ptx.operands import named, read_operand
-from jaxkern._ptx.tokens import IDENTIFIER, Tokens
+from jaxkern._ptx.tokens import IDENTIFIER, MAX_DEPTH, Tokens
 
 _POSITION = r"\d{1,10}\s++\d{1,10}\s++\d{1,10}\b"
-# Nearly every statement is a register, a label, a `.loc` or an instruction, so these bypass the
-# tokens.
+# Nearly every statement has one of these forms, which bypass the tokens. Each is told by the last
+# group that it closes.
 _COMMON = rf"""\s*+(?:
-    \.reg\s*+\.(?P<type>pred|[bsuf](?:16|32|64))\s++(?P<register>{IDENTIFIER})\s*+;
-  | (?P<label>{IDENTIFIER})\s*+:
+    (?:@\s*+(?P<negation>!?)\s*+(?P<guard>{IDENTIFIER})\s*+)?
+      (?P<opcode>(?>[A-Za-z_]\w*+(?:\s*+\.\w++(?:::\w++)*+)*+)) (?!\$|\s*+:)
+      \s*+(?P<instruction>[^;]*+);
   | \.loc\s++(?P<position>{_POSITION})
       (?:\s*+,\s*+function_name\s++(?P<function>[\w$.]++(?:\s*+\+\s*+\d++)?))?
-      (?:\s*+,\s*+inlined_at\s++(?P<caller>{_POSITION}))?
-  | (?:@\s*+(?P<negation>!?)\s*+(?P<guard>{IDENTIFIER})\s*+)?
-      (?P<opcode>(?>[A-Za-z_]\w*(?:\s*+\.\w+(?:::\w+)*)*)) (?P<operands>[^;]*+);
+      (?:\s*+,\s*+inlined_at\s++(?P<caller>{_POSITION}))? (?P<location>)
+  | (?P<label>{IDENTIFIER})\s*+: (?P<table>(?=\s*+\.(?:branchtargets|calltargets|callprototype)\b))?
+  | \.reg\s*+\.(?P<type>pred|[bsuf](?:16|32|64))\s++(?P<register>{IDENTIFIER})\s*+;
+  | (?P<opening>\{{) | (?P<closing>\}})
 )"""
 _STATEMENT = re.compile(_COMMON, re.VERBOSE | re.ASCII)
 _DECIMAL = r"-?(?:0|[1-9]\d{0,17})"
@@ -49,7 +51,6 @@ _SIMPLE_OPERAND = re.compile(
 _SIMPLE_VECTOR = re.compile(r"\s*+\{([^{}]*+)\}\s*+")
 _COMMA = re.compile(r",(?![^{}]{0,1024}+\})")  # outside a vector
 _MAX_FAMILY = 1024
-_TABLES = (".branchtargets", ".calltargets", ".callprototype")
 
 
 class _Scope(dict[str, Operand]):
@@ -64,6 +65,12 @@ class _Scope(dict[str, Operand]):
         self.labels: dict[str, str] = {}  # as written, and as they end up
 
     def __missing__(self, text: str) -> Operand:
+        # A register's first mention is the commonest case by far.
+        stem = text.rstrip("0123456789")
+        kind, size = self.families.get(stem, ("", 0))
+        if size and 0 < len(text) - len(stem) < 10 and int(text[len(stem) :]) < size:
+            register = self[text] = self.names.get(text) or self.declare_register(text, kind)
+            return register
         match = _SIMPLE_OPERAND.fullmatch(text)
         if match is None:
             vector = _SIMPLE_VECTOR.fullmatch(text)
@@ -137,45 +144,55 @@ class BodyReader:
         self.is_open = False  # whether the last block takes more instructions
         self.pragmas: tuple[str, ...] = ()  # for the next instruction
         self.location: Location | None = None
-        self.locations: dict[tuple[int, ...], Location] = {}
+        self.locations: dict[Location | None, Location] = {}
         self.tables: list[tuple[_Scope, Targets | Prototype]] = []
         self.labelled: list[_Scope] = []  # the inner scopes that have labels
         self.inner_jumps: list[tuple[_Scope, list[Instruction], int]] = []
 
     def read(self, skims: bool) -> Function:
-        tokens, position = self.tokens, self.tokens.end
-        scope: _Scope | None = self.root
-        while scope is not None:
+        tokens, position, scope = self.tokens, self.tokens.end, self.root
+        while True:
             match = _STATEMENT.match(tokens.text, position)
             if match is None:
                 tokens.seek(position)
-                scope = self._directive(scope)
+                self._directive(scope)
                 position = tokens.consumed
                 continue
-            position = match.end()
-            if match["opcode"]:
+            position, form = match.end(), match.lastgroup
+            if form == "instruction":
                 if not skims:
                     self._instruction(match, scope)
-            elif match["register"]:
+            elif form == "location":
+                if not skims:
+                    self._locate(*match.group("position", "function", "caller"))
+            elif form == "label":
+                self.blocks.append((scope, self._declare_label(scope, match["label"]), [], []))
+                self.is_open = True
+            elif form == "register":
                 scope.clear()
                 scope.declare_register(*match.group("register", "type"))
-            elif match["label"]:
+            elif form == "table":
                 tokens.seek(position)
-                self._labelled(scope, match["label"])
+                self._table(scope, self._declare_label(scope, match["label"]))
                 position = tokens.consumed
-            elif not skims:
-                self._locate(*match.group("position", "function", "caller"))
-        return self._function()
+            elif form == "opening":
+                scope = self._inner(scope, position - 1)
+            elif scope.parent is not None:
+                scope.clear()
+                scope = scope.parent
+            else:
+                tokens.seek(position)
+                return self._function()
 
-    def _directive(self, scope: _Scope) -> _Scope | None:
-        """Reads a brace or a declaration, and gives the scope that holds after it."""
+    def _inner(self, scope: _Scope, brace: int) -> _Scope:
+        if scope.depth >= MAX_DEPTH:
+            self.tokens.seek(brace)
+            self.tokens.check_depth(scope.depth + 1)
+        return _Scope(scope, self.variables)
+
+    def _directive(self, scope: _Scope) -> None:
+        """Reads a declaration or a pragma."""
         tokens = self.tokens
-        if tokens.accept("}"):
-            scope.clear()
-            return scope.parent
-        if tokens.accept("{"):
-            tokens.check_depth(scope.depth + 1)
-            return _Scope(scope, self.variables)
         linkage = declarations.read_linkage(tokens)
         if declarations.starts_variable(tokens):
             scope.clear()  # What it has read may mean something else from here on.
@@ -190,7 +207,6 @@ class BodyReader:
                 self.pragmas += strings
         elif not tokens.accept(";"):
             tokens.expected("a declaration, `}` or an instruction that ends in `;`")
-        return scope
 
     def _open(self) -> tuple[_Scope, str, list[Instruction], list[str]]:
         if not self.is_open:
@@ -198,16 +214,14 @@ class BodyReader:
             self.is_open = True
         return self.blocks[-1]
 
-    def _labelled(self, scope: _Scope, name: str) -> None:
-        """Reads what follows `name:`."""
-        tokens = self.tokens
+    def _declare_label(self, scope: _Scope, name: str) -> str:
         if not scope.labels and scope is not self.root:
             self.labelled.append(scope)
         scope.labels[name] = name
-        if tokens.token not in _TABLES:
-            self.blocks.append((scope, name, [], []))
-            self.is_open = True
-            return
+        return name
+
+    def _table(self, scope: _Scope, name: str) -> None:
+        tokens = self.tokens
         kind = tokens.take()[1:]
         table: Targets | Prototype
         if kind == "callprototype":
@@ -221,15 +235,16 @@ class BodyReader:
         self.tables.append((scope, table))
 
     def _instruction(self, match: re.Match[str], scope: _Scope) -> None:
-        negation, predicate, spelling, text = match.group("negation", "guard", "opcode", "operands")
+        negation, predicate, spelling, text = match.group(1, 2, 3, 4)  # Quicker than by name.
         opcode, modifiers, ends_block = _split(spelling)
+        text = text.replace(", ", ",")  # So that a register has one spelling, and is read once.
         items = _COMMA.split(text) if "{" in text else text.split(",")
         try:
             operands = tuple(map(scope.__getitem__, items)) if text else ()
         except KeyError:
-            operands = self._operands(scope, *match.span("operands"), opcode == "call")
+            operands = self._operands(scope, *match.span("instruction"), opcode == "call")
         guard = named(scope.resolve(predicate), negation) if predicate else None
-        instructions = self._open()[2]
+        instructions = (self.blocks[-1] if self.is_open else self._open())[2]
         if (ends_block or opcode == "call") and scope is not self.root:
             self.inner_jumps.append((scope, instructions, len(instructions)))
         instructions.append(
@@ -248,12 +263,13 @@ class BodyReader:
         return operands
 
     def _locate(self, position: str, function: str | None, caller: str | None) -> None:
-        outer = None
-        if caller:  # The latest `.loc` at the caller's position says where that was inlined.
-            outer = self.locations.get(_position(caller)) or Location(*_position(caller))
-        own = _position(position)
-        self.location = Location(*own, outer, "".join((function or "").split()))
-        self.locations[own] = self.location
+        own = location = _position(position)
+        if caller or function:
+            outer = _position(caller) if caller else None
+            # The latest `.loc` at the caller's position says where that was inlined.
+            outer = self.locations.get(outer, outer)
+            location = Location(*own[:3], outer, "".join(function.split()) if function else "")
+        self.location = self.locations[own] = location
 
     def _function(self) -> Function:
         self._rename_labels()
@@ -293,6 +309,7 @@ def _split(spelling: str) -> tuple[str, tuple[str, ...], bool]:
     return opcode, tuple(rest), Effect.JUMPS in effect(Instruction(opcode, tuple(rest), ()))
 
 
-def _position(text: str) -> tuple[int, int, int]:
+@functools.lru_cache(maxsize=4096)
+def _position(text: str) -> Location:
     file, line, column = text.split()
-    return int(file), int(line), int(column)
+    return Location(int(file), int(line), int(column))

@@ -11,6 +11,13 @@ LINKAGES = (".extern", ".visible", ".weak", ".common")
 SPACES = frozenset((".reg", ".param", ".local", ".shared", ".global", ".const"))
 _LANES = {".v2": 2, ".v4": 4, ".v8": 8}
 _DECIMAL = re.compile(r"\s*(?:0|[1-9]\d{0,17})\s*", re.ASCII)
+# CUDA's headers leave hundreds of variables in a module, so the usual form bypasses the tokens.
+_PLAIN = re.compile(
+    r"""\.(reg|param|local|shared|global|const) \s++ (?:\.align \s++ (1|2|4|8|16) \s++)?
+    \.(pred|[bsu](?:8|16|32|64)|f32|f64) \s++ ([A-Za-z_$][\w$]*+|%[\w$]++)
+    (?: \[([1-9]\d{0,17})\] | \s*+=\s*+(-?[1-9]\d{0,17})(?=;) )? (?=\s*+[;,)<])""",
+    re.VERBOSE | re.ASCII,
+)
 _DIGITS = re.compile(r"\{([\d\s,]*+)\}", re.ASCII)
 
 
@@ -22,19 +29,13 @@ def read_linkage(tokens: Tokens) -> str:
     return tokens.take()[1:] if tokens.token in LINKAGES else ""
 
 
-def read_variables(tokens: Tokens, linkage: str = "") -> tuple[tuple[Variable, int | None], ...]:
+def read_variables(tokens: Tokens, linkage: str = "") -> list[tuple[Variable, int | None]]:
     """One statement's variables, each with the size of its family: `%r<10>` is %r0 to %r9."""
-    kind = _kind(tokens, linkage)
-
-    def declarator() -> tuple[Variable, int | None]:
-        variable = _declarator(tokens, kind)
-        if not tokens.accept("<"):
-            return variable, None
-        family = tokens.integer()
-        tokens.expect(">")
-        return variable, family
-
-    variables = tokens.separated(declarator)
+    first = _variable(tokens, linkage)
+    variables = [(first, _family(tokens))]
+    while tokens.accept(","):
+        kind = first._replace(shape=(), initializer=(), sampler="")
+        variables.append((_declarator(tokens, kind), _family(tokens)))
     tokens.expect(";")
     return variables
 
@@ -43,7 +44,7 @@ def read_parameters(tokens: Tokens) -> tuple[Variable, ...]:
     """A list in parentheses, if there is one."""
     if tokens.token != "(":
         return ()
-    return tokens.enclosed("(", lambda: _declarator(tokens, _kind(tokens, "")), ")")
+    return tokens.enclosed("(", lambda: _variable(tokens, ""), ")")
 
 
 def read_attribute(tokens: Tokens) -> str:
@@ -86,6 +87,24 @@ def read_directives(tokens: Tokens) -> tuple[Directive, ...]:
 
 def _number_or_string(tokens: Tokens) -> int | str:
     return tokens.string() if tokens.token.startswith('"') else tokens.integer()
+
+
+def _variable(tokens: Tokens, linkage: str) -> Variable:
+    match = _PLAIN.match(tokens.text, tokens.start)
+    if match is None:
+        return _declarator(tokens, _kind(tokens, linkage))
+    tokens.seek(match.end())
+    space, align, kind, name, size, value = match.groups()
+    shape, values = (int(size),) if size else (), (int(value),) if value else ()
+    return Variable(name, space, kind, 1, shape, int(align or TYPE_SIZES[kind]), linkage, values)
+
+
+def _family(tokens: Tokens) -> int | None:
+    if not tokens.accept("<"):
+        return None
+    size = tokens.integer()
+    tokens.expect(">")
+    return size
 
 
 def _kind(tokens: Tokens, linkage: str) -> Variable:

@@ -8,6 +8,7 @@ from jaxkern._ptx.bodies import BodyReader
 from jaxkern._ptx.ir import Alias, File, Function, Item, Module, Verbatim
 from jaxkern._ptx.tokens import Tokens, blank_comments
 
+_DECLARES = declarations.SPACES.union(declarations.LINKAGES)
 _VERSION = re.compile(r"(\d{1,4})\.(\d{1,4})")
 
 
@@ -46,7 +47,9 @@ class _ModuleReader:
     def _statement(self) -> None:
         tokens = self.tokens
         start = tokens.start
-        if tokens.accept(".file"):
+        if tokens.token in _DECLARES:
+            self._declaration()
+        elif tokens.accept(".file"):
             number, path = tokens.integer(), _unescape(tokens.string())
             while tokens.accept(","):
                 tokens.integer()
