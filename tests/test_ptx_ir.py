@@ -51,15 +51,13 @@ end: st.global.v4.f32 [d], v;
 
 
 def test_rare_syntax_and_debug_information_assemble_to_the_same_machine_code():
-    """Unoptimised code may get other registers."""
     assert machine_code.differences(HEADER + RARE, "sm_80") == []
     source = """__device__ __noinline__ float f(float x) { return __shfl_up_sync(~0u, x, 1); }
     __global__ void k(float* y) { printf("%f", f(sinf(*y))); }"""
-    for option in ("-G", "-lineinfo"):
-        with jk.options(arch="compute_80"):
+    for option, arch in (("-G", "sm_80"), ("-G", "sm_100"), ("-lineinfo", "sm_80")):
+        with jk.options(arch=arch.replace("sm", "compute")):
             ptx = jk.Module(source, options=[option]).k.ptx
-        found = machine_code.differences(ptx, "sm_80")
-        assert found == [] or (option, found) == ("-G", [".text._Z1kPf"])
+        assert machine_code.differences(ptx, arch) == []
         lines = [
             [each.location for f in parse(text).functions.values() for each in f.instructions]
             for text in (ptx, to_text(parse(ptx)))

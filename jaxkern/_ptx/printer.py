@@ -1,6 +1,7 @@
 """Prints the IR as PTX, which assembles to the machine code of the text that was parsed."""
 
 import math
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ _TAG = "\0"
 
 
 def to_text(module: ir.Module) -> str:
-    printer = _Printer()
+    printer = _Printer(module.target)
     lines = [
         f".version {module.version[0]}.{module.version[1]}",
         f".target {', '.join(module.target)}",
@@ -30,7 +31,11 @@ def instruction_text(instruction: ir.Instruction) -> str:
 
 
 class _Printer:
-    def __init__(self) -> None:
+    def __init__(self, target: tuple[str, ...] = ()) -> None:
+        # NVRTC writes `[%SP+0]` before sm_100, and `[%SP]` from there on. The IR does not tell them
+        # apart, but when ptxas does not optimise, it picks other instructions for each.
+        is_old = any(re.fullmatch(r"sm_\d\da?", each) for each in target)
+        self.frame = "%SP+0" if is_old and "debug" in target else "%SP"
         self.numbered: dict[str, str] = {}
         self.registers: dict[Any, str] = {}  # of the function that is being printed
         self.locations: dict[tuple[int, ...], ir.Location] = {}
@@ -53,21 +58,21 @@ class _Printer:
         return item.text
 
     def variable(self, variable: ir.Variable) -> str:
-        words = [
-            variable.linkage and f".{variable.linkage}",
-            f".{variable.space}",
-            variable.attribute,
-            f".align {variable.align}" if _shows_alignment(variable) else "",
-            f".v{variable.lanes}" if variable.lanes > 1 else "",
-            f".{variable.type}",
-            variable.pointer,
-            self.name(variable.name) + "".join(f"[{n or ''}]" for n in variable.shape),
-            variable.sampler and f"= {variable.sampler}",
-        ]
+        text = f".{variable.linkage} " if variable.linkage else ""
+        text += f".{variable.space}"
+        if variable.attribute:
+            text += f" {variable.attribute}"
+        if _shows_alignment(variable):
+            text += f" .align {variable.align}"
+        if variable.lanes > 1:
+            text += f" .v{variable.lanes}"
+        text += f" .{variable.type} {variable.pointer}".rstrip() + f" {self.name(variable.name)}"
+        for size in variable.shape:
+            text += f"[{size or ''}]"
         if variable.initializer:
             shape = [*variable.shape, variable.lanes] if variable.lanes > 1 else variable.shape
-            words += ["=", self._nested(variable.initializer, shape)]
-        return " ".join(filter(None, words))
+            return f"{text} = {self._nested(variable.initializer, shape)}"
+        return f"{text} = {variable.sampler}" if variable.sampler else text
 
     def _nested(self, values: Sequence[ir.Value], shape: Sequence[int]) -> str:
         if not shape:
@@ -130,49 +135,55 @@ class _Printer:
             for instruction in block.instructions:
                 if instruction.location is not location and instruction.location is not None:
                     location = instruction.location
-                    yield from self._locate(location)
+                    yield self._locate(location)
                 if instruction.pragmas:
                     yield "\t" + _directive(ir.Directive("pragma", instruction.pragmas))
                 yield f"\t{self.instruction(instruction)};"
 
-    def _locate(self, location: ir.Location) -> Iterator[str]:
+    def _locate(self, location: ir.Location) -> str:
         """A caller is named by its position, so its own `.loc` must be the latest one there."""
         chain = [location]
         while (outer := chain[-1].inlined_at) and self.locations.get(outer[:3]) is not outer:
             chain.append(outer)
+        lines = []
         for each in reversed(chain):
-            self.locations[each[:3]] = each
-            text = f"\t.loc {each.file} {each.line} {each.column}"
-            if each.function:
-                text += f", function_name {each.function}"
-            if outer := each.inlined_at:
+            file, line, column, outer, function = each
+            self.locations[file, line, column] = each
+            text = f"\t.loc {file} {line} {column}"
+            if function:
+                text += f", function_name {function}"
+            if outer:
                 text += f", inlined_at {outer.file} {outer.line} {outer.column}"
-            yield text
+            lines.append(text)
+        return "\n".join(lines)
 
     def instruction(self, instruction: ir.Instruction) -> str:
-        guard = f"@{self.operand(instruction.guard)} " if instruction.guard else ""
-        return f"{guard}{instruction.spelling} {self._list(instruction.operands)}".rstrip()
+        opcode, modifiers, operands, guard, _, _ = instruction
+        text = f"{opcode}.{'.'.join(modifiers)}" if modifiers else opcode
+        if guard:
+            text = f"@{self.operand(guard)} {text}"
+        return f"{text} {self._list(operands)}" if operands else text
 
     def _list(self, operands: Sequence[ir.Operand]) -> str:
         known = self.registers  # Most operands are registers that have been seen.
         return ", ".join([known.get(x) or self.operand(x) for x in operands])
 
     def operand(self, operand: ir.Operand) -> str:
+        # The commonest kinds come first, since a pattern costs several times as much.
+        if isinstance(operand, ir.Register):
+            text = self.registers[operand] = self.name(operand.name)
+            return text
+        if isinstance(operand, int):
+            return str(operand)
+        if isinstance(operand, ir.Address):
+            return self._address(operand)
         match operand:
-            case ir.Register():
-                return self.registers.setdefault(operand, self.name(operand.name))
-            case int():
-                return str(operand)
             case ir.Float(bits, width):
                 return f"0f{bits:08X}" if width == 32 else f"0d{bits:016X}"
             case ir.Name(name, offset):
                 return self.name(name) + _offset(offset)
             case ir.Modified(base, prefix, selector, offset):
                 return f"{prefix}{self.operand(base)}{selector}{_offset(offset)}"
-            case ir.Address(base, offset, rest, unified):
-                start = self.operand(base) + _offset(offset) if base else str(offset)
-                inside = ", ".join([start, *map(self.operand, rest)])
-                return f"[{inside}].unified" if unified else f"[{inside}]"
             case ir.Element(array, at):
                 return self.operand(array) + self.operand(at)
             case ir.Vector(items):
@@ -180,6 +191,15 @@ class _Printer:
             case ir.Group(items):
                 return f"({self._list(items)})"
         return f"{self.operand(operand.first)}|{self.operand(operand.second)}"
+
+    def _address(self, address: ir.Address) -> str:
+        base, offset, rest, unified = address
+        text = self.operand(base) + _offset(offset) if base else str(offset)
+        if text == "%SP":
+            text = self.frame
+        if rest:
+            text += f", {self._list(rest)}"
+        return f"[{text}].unified" if unified else f"[{text}]"
 
 
 def _shows_alignment(variable: ir.Variable) -> bool:
