@@ -148,10 +148,10 @@ def load(path_or_bytes: Path | bytes, *, declarations: str | None = None) -> Mod
     `declarations` is C++ text that declares its kernels, which then get the checks of source.
     Without it, scalars must carry a dtype and bare arrays are inputs.
     """
-    from jaxkern._binary.images import File
+    from jaxkern._binary.images import ImageFile
     from jaxkern._binary.unit import BinaryUnit
 
-    return module_of(BinaryUnit(File(path_or_bytes), declarations))
+    return module_of(BinaryUnit(ImageFile(path_or_bytes), declarations))
 
 
 def _unknown(name: str, names: Sequence[str]) -> str:

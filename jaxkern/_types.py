@@ -7,6 +7,8 @@ import functools
 import hashlib
 from dataclasses import dataclass, field, fields
 
+Shape = tuple[int, ...]
+
 MOST_NESTING = 64
 """How deep structs, unions, base classes and arrays of them may lie in a parameter."""
 
@@ -101,7 +103,7 @@ class Parameter:
 
 
 @dataclass(frozen=True)
-class Variable:
+class DeviceVariable:
     """A `__constant__` or `__device__` variable, and its `symbol` in the image."""
 
     name: str

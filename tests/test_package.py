@@ -3,6 +3,7 @@
 import ast
 import graphlib
 import re
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -80,3 +81,18 @@ def modules_imported_by(path):
 def test_no_modules_import_each_other_in_a_circle(part):
     graph = {path: set(modules_imported_by(path)) for path in PACKAGE.glob(f"{part}/*.py")}
     assert len(list(graphlib.TopologicalSorter(graph).static_order())) > len(graph)
+
+
+def types_defined_in(path):
+    """The classes and the aliases that other modules may import."""
+    for node in ast.parse(path.read_text()).body:
+        target = node.targets[0] if isinstance(node, ast.Assign) else node
+        name = target.name if isinstance(target, ast.ClassDef) else getattr(target, "id", "")
+        if name[:1].isupper() and not name.isupper():
+            yield name
+
+
+def test_the_name_of_a_type_means_one_thing():
+    counts = Counter(name for path in PACKAGE.rglob("*.py") for name in types_defined_in(path))
+    counts.subtract(["Module", "Function"])  # The IR keeps these words of PTX's own.
+    assert [name for name, count in counts.items() if count > 1] == []

@@ -9,9 +9,7 @@ from typing import Any
 
 from jaxkern._arguments.arrays import Mismatch, is_array, storage
 from jaxkern._arguments.markers import Const, InOut, Out
-from jaxkern._types import CType, Kind
-
-Shape = tuple[int, ...]
+from jaxkern._types import CType, Kind, Shape
 
 _FIELDS = {"data_": Kind.POINTER, "sizes_": Kind.ARRAY, "strides_": Kind.ARRAY}
 

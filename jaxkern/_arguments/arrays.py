@@ -19,7 +19,7 @@ class Mismatch(Exception):
     """A value does not fit its type. The text continues a sentence that names the parameter."""
 
 
-class Spec(NamedTuple):
+class ArraySpec(NamedTuple):
     """The shape and dtype that a kernel sees."""
 
     shape: tuple[int, ...]
@@ -46,7 +46,7 @@ def describe(value: Any) -> str:
         return f"the {value.dtype} {value}"
     if hasattr(value, "shape") and hasattr(value, "dtype"):
         text = f"{value.dtype}[{','.join(map(str, value.shape))}]"
-        foreign = not is_array(value) and not isinstance(value, jax.ShapeDtypeStruct | Spec)
+        foreign = not is_array(value) and not isinstance(value, jax.ShapeDtypeStruct | ArraySpec)
         return f"a {type(value).__module__}.{type(value).__name__} of {text}" if foreign else text
     if value is None:
         return "None"
@@ -65,12 +65,12 @@ def static_shape(shape: Sequence[Any]) -> tuple[Any, ...]:
     return tuple(shape)
 
 
-def storage(shape: Sequence[int], dtype: Any) -> Spec:
+def storage(shape: Sequence[int], dtype: Any) -> ArraySpec:
     """The shape and dtype given, or those of a PRNG key's words."""
     if not is_key(dtype):
-        return Spec(static_shape(shape), np.dtype(dtype))
+        return ArraySpec(static_shape(shape), np.dtype(dtype))
     words = jax.eval_shape(jax.random.key_data, jax.ShapeDtypeStruct(static_shape(shape), dtype))
-    return Spec(words.shape, words.dtype)
+    return ArraySpec(words.shape, words.dtype)
 
 
 def innermost(ctype: CType) -> CType:
@@ -80,7 +80,7 @@ def innermost(ctype: CType) -> CType:
     return ctype
 
 
-def check_size(spec: Spec) -> None:
+def check_size(spec: ArraySpec) -> None:
     """Raises `Mismatch` for an array whose sizes or strides XLA and the plan cannot hold."""
     if math.prod(filter(None, spec.shape)) * spec.dtype.itemsize >= 2**63:
         raise Mismatch(f"got {describe(spec)}, which spans 2**63 bytes or more.\nCheck its shape.")
@@ -98,7 +98,7 @@ def check_pointee(pointee: CType, value: Any, verb: str = "points to") -> None:
     raise Mismatch(f"{_expected(pointee, verb)}, but got {describe(value)}.\n{fix}")
 
 
-def check_elements(pointee: CType, spec: Spec, cast: str, verb: str = "points to") -> None:
+def check_elements(pointee: CType, spec: ArraySpec, cast: str, verb: str = "points to") -> None:
     """Raises `Mismatch` unless an array of `spec` can be read as `pointee`s.
 
     `cast` says how to get another dtype, whose name goes in its braces.
@@ -124,7 +124,7 @@ def check_elements(pointee: CType, spec: Spec, cast: str, verb: str = "points to
         )
 
 
-def check_x64(spec: Spec) -> None:
+def check_x64(spec: ArraySpec) -> None:
     """Raises `Mismatch` if JAX would narrow the array."""
     if needs_x64(spec.dtype):
         raise Mismatch(
@@ -133,7 +133,7 @@ def check_x64(spec: Spec) -> None:
         )
 
 
-def misreading(pointee: CType, spec: Spec, verb: str = "points to") -> str | None:
+def misreading(pointee: CType, spec: ArraySpec, verb: str = "points to") -> str | None:
     """A warning, if `pointee` is a struct of one type of number and the array holds another."""
     struct = innermost(pointee)
     if struct.uniform is None or spec.dtype == np.uint8:  # Bytes can hold anything.

@@ -18,7 +18,7 @@ from jaxkern._arguments.binding import Binding, Buffer, Descriptor, Role, Scalar
 from jaxkern._arguments.fields import by_position
 from jaxkern._arguments.markers import Const, InOut, Out, TensorMap
 from jaxkern._errors import ArgumentError
-from jaxkern._types import CType, Field, Kind, Parameter, Variable
+from jaxkern._types import CType, DeviceVariable, Field, Kind, Parameter
 
 _ANYTHING = CType("void", Kind.VOID)
 
@@ -91,7 +91,7 @@ class Binder:
                 _Place(index, parameter.name, has_defaults=ctype.initial is not None), ctype, value
             )
 
-    def add_symbol(self, variable: Variable, value: Any) -> None:
+    def add_symbol(self, variable: DeviceVariable, value: Any) -> None:
         place = _Place(-1, variable.name, nested=True)
         try:
             array = symbols.as_array(variable, value, functools.partial(self._warn, place))

@@ -10,10 +10,10 @@ import numpy as np
 
 from jaxkern._arguments import arrays
 from jaxkern._arguments.arrays import Mismatch, describe, is_array
-from jaxkern._types import Variable
+from jaxkern._types import DeviceVariable
 
 
-def as_array(variable: Variable, value: Any, warn: Callable[[str], None]) -> Any:
+def as_array(variable: DeviceVariable, value: Any, warn: Callable[[str], None]) -> Any:
     """The array to copy to the variable, or None for numbers, which have yet to be packed."""
     ctype, element = variable.ctype, arrays.innermost(variable.ctype)
     if ctype.const or element.const:

@@ -24,7 +24,7 @@ _IS_ENTRY = 0x10  # in a symbol's st_other
 _RESERVED_SHARED = 1024  # From sm_90 on, a kernel's shared section starts with the system's part.
 
 
-class Entry(NamedTuple):
+class CubinKernel(NamedTuple):
     """A kernel's machine code."""
 
     parameter_sizes: tuple[int, ...]
@@ -40,7 +40,7 @@ class Cubin(NamedTuple):
     data: bytes
     arch: str
     virtual: int
-    kernels: dict[str, Entry]
+    kernels: dict[str, CubinKernel]
     variables: dict[str, int]
     host_machine: str | None  # of the host code that the driver runs for some Tile kernels
 
@@ -129,7 +129,7 @@ def _records(section: Any) -> Iterator[tuple[int, bytes]]:
 
 def _contents(
     data: bytes, arch: str, in_order: list[Any]
-) -> tuple[dict[str, Entry], dict[str, int]]:
+) -> tuple[dict[str, CubinKernel], dict[str, int]]:
     names = [section.name for section in in_order]
     sections = dict(zip(names, in_order, strict=True))
     table = sections[".symtab"]
@@ -152,7 +152,7 @@ def _contents(
     return kernels, variables
 
 
-def _entry(records: list[tuple[int, bytes]], shared: int, registers: int) -> Entry:
+def _entry(records: list[tuple[int, bytes]], shared: int, registers: int) -> CubinKernel:
     sizes, values = {}, dict(records)
     for kind, value in records:
         if kind in (_KPARAM_INFO, _KPARAM_INFO_V2):
@@ -168,4 +168,4 @@ def _entry(records: list[tuple[int, bytes]], shared: int, registers: int) -> Ent
     in_order = tuple(sizes[position] for position in range(len(sizes)))
     languages = struct.iter_unpack("<I", values.get(_LANGUAGE, b""))  # Inline PTX adds one.
     is_unbounded = values.get(_CRS_STACK_SIZE) == b"\xff" * 4
-    return Entry(in_order, bounds, registers, (_TILE_IR,) in languages, is_unbounded)
+    return CubinKernel(in_order, bounds, registers, (_TILE_IR,) in languages, is_unbounded)

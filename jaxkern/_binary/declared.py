@@ -11,7 +11,7 @@ from jaxkern._compile.base import Compiled, Function
 from jaxkern._errors import ArgumentError, CompileError
 from jaxkern._source.mangling import canonical, demangle
 from jaxkern._source.tokens import split_list
-from jaxkern._types import CType, Kind, Parameter, Variable
+from jaxkern._types import CType, DeviceVariable, Kind, Parameter
 
 if TYPE_CHECKING:
     from jaxkern._compile.unit import SourceUnit
@@ -121,7 +121,7 @@ def _difference(ctype: CType, shown: CType) -> str | None:
     return None
 
 
-def checked_variable(declaration: Function, arch: str, variable: Variable) -> Variable:
+def checked_variable(declaration: Function, arch: str, variable: DeviceVariable) -> DeviceVariable:
     """The variable with its declared type, if it has one."""
     try:
         (described,) = declaration.compile(arch, (variable.name,)).variables

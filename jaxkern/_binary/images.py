@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from jaxkern._arch import architecture, capability_of
 from jaxkern._binary import cubin, fatbin
-from jaxkern._binary.unit import Code, undeclared
+from jaxkern._binary.unit import BinaryCode, undeclared
 from jaxkern._compile.base import Compiled
 from jaxkern._errors import ArgumentError, CompileError, MissingFileError
 from jaxkern._ptx import ir
@@ -48,7 +48,7 @@ class Image(NamedTuple):
         return gpu >= self.capability and (is_portable or gpu // 10 == self.capability // 10)
 
 
-class File(Code):
+class ImageFile(BinaryCode):
     """A cubin, a fatbin or PTX, read and checked at once."""
 
     def __init__(self, source: object) -> None:

@@ -21,11 +21,11 @@ from jaxkern._compile.base import (
 )
 from jaxkern._errors import ArgumentError, CompileError
 from jaxkern._source import mangling
-from jaxkern._source.mangling import Name, canonical, demangle
-from jaxkern._types import CType, Kind, Parameter, Variable
+from jaxkern._source.mangling import CppName, canonical, demangle
+from jaxkern._types import CType, DeviceVariable, Kind, Parameter
 
 
-class Code(abc.ABC):
+class BinaryCode(abc.ABC):
     """A file or a function pointer. `kernels` has the `undeclared` signature of each symbol."""
 
     label: str
@@ -67,7 +67,7 @@ def _dtype(text: str) -> str | None:
 class BinaryUnit(Unit):
     """The kernels of `code`. Those that `declarations` declares get their full types from it."""
 
-    def __init__(self, code: Code, declarations: object) -> None:
+    def __init__(self, code: BinaryCode, declarations: object) -> None:
         self.code = code
         self.symbols = {symbol: demangle(symbol) for symbol in code.kernels}
         self.declarations = None if declarations is None else declared.unit(declarations)
@@ -96,7 +96,7 @@ class BinaryUnit(Unit):
         function = BinaryFunction(self, full.base, tuple(symbols), declaration, is_pointer)
         return function.instantiate(wanted.arguments) if wanted.arguments else function
 
-    def _declaration(self, name: Name) -> Function | None:
+    def _declaration(self, name: CppName) -> Function | None:
         if self.declarations is None:
             return None
         return self.declarations.function(name.base) or self.declarations.function(
@@ -186,7 +186,7 @@ class BinaryFunction(Function):
         name = str(self.unit.symbols[symbol])
         return dataclasses.replace(compiled, name=name, signature=signature, variables=tuple(found))
 
-    def _variable(self, name: str, sizes: Mapping[str, int]) -> Variable:
+    def _variable(self, name: str, sizes: Mapping[str, int]) -> DeviceVariable:
         names = {symbol: demangle(symbol) for symbol in sizes}
         symbols = [name] if name in sizes else _symbols(name, names, "variables")
         if len(symbols) != 1:
@@ -196,7 +196,7 @@ class BinaryFunction(Function):
                 f"fill. It has: {', '.join(own) or 'none'}."
             )
         size = sizes[symbols[0]]
-        return Variable(name, symbols[0], CType("a variable", Kind.OPAQUE, size))
+        return DeviceVariable(name, symbols[0], CType("a variable", Kind.OPAQUE, size))
 
     def _choices(self) -> str:
         lines = (
@@ -206,7 +206,7 @@ class BinaryFunction(Function):
         return f"\n  {self.unit.code.label} has:{''.join(lines)}"
 
 
-def _symbols(name: str, names: Mapping[str, Name], what: str) -> list[str]:
+def _symbols(name: str, names: Mapping[str, CppName], what: str) -> list[str]:
     """The symbols whose qualified name is `name`, or else ends with it."""
     found = lookup(name, [full.base for full in names.values()], what)
     return [symbol for symbol, full in names.items() if full.base == found]

@@ -13,7 +13,8 @@ from jaxlib.mlir.dialects import stablehlo
 
 from jaxkern._arguments.binding import Binding, Buffer
 from jaxkern._call import meshes
-from jaxkern._call.layout import Layout, Shape, check_fits
+from jaxkern._call.layout import Layout, check_fits
+from jaxkern._types import Shape
 
 
 def custom_call(

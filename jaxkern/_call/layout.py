@@ -8,8 +8,7 @@ from dataclasses import dataclass
 
 from jaxkern._arguments.binding import Binding, Buffer
 from jaxkern._errors import ArgumentError
-
-Shape = tuple[int, ...]
+from jaxkern._types import Shape
 
 
 @dataclass(frozen=True)

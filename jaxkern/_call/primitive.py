@@ -19,7 +19,8 @@ from jax.interpreters import batching, mlir
 from jaxkern._arguments.arrays import static_shape
 from jaxkern._arguments.binding import Binding
 from jaxkern._call import meshes
-from jaxkern._call.layout import Shape, check_fits
+from jaxkern._call.layout import check_fits
+from jaxkern._types import Shape
 
 if TYPE_CHECKING:
     from jax.extend.core import Primitive

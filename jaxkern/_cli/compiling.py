@@ -8,7 +8,7 @@ from pathlib import Path
 
 from jaxkern._arch import real_arch
 from jaxkern._compile import build, probe
-from jaxkern._compile.program import Program
+from jaxkern._compile.program import SourceProgram
 from jaxkern._compile.unit import SourceFunction, SourceUnit, from_file
 from jaxkern._errors import CompileError
 from jaxkern._module import module_of
@@ -93,7 +93,7 @@ def whole(
     assembler = tile.assembler() if tiled else None
     expressions = [function.expression for function in functions]
     variables = unit.source.scan(arch).variables
-    program = Program(unit.source, arch, " ".join((*expressions, *others, *variables)))
+    program = SourceProgram(unit.source, arch, " ".join((*expressions, *others, *variables)))
     for found in list(program.pruner.dropped):
         if found.is_instantiation and found.is_kernel and found.name in map(_last, others):
             del program.pruner.dropped[found]

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from jaxkern._arch import capability_of, real_arch
 from jaxkern._binary import cubin
-from jaxkern._binary.images import File, Image
+from jaxkern._binary.images import Image, ImageFile
 from jaxkern._cli import compiling
 from jaxkern._compile.unit import from_file
 from jaxkern._errors import ArgumentError, ToolchainError
@@ -26,7 +26,7 @@ def run(path: str, arch: str | None, names: Sequence[str], flags: Sequence[str])
     elif names or flags:
         raise ArgumentError(f"{path} is not source, so it takes no {(*flags, '--kernel')[0]}.")
     else:
-        images = File(Path(path)).images
+        images = ImageFile(Path(path)).images
         if arch and not any(image.runs_on(capability_of(arch)) for image in images):
             held = ", ".join(image.arch for image in images)
             raise ArgumentError(f"{path} holds code for {held}, which cannot run on {arch}.")
@@ -70,7 +70,7 @@ def _show_image(image: Image) -> None:
 
 
 def _show_kernel(
-    name: str, symbol: str, signature: Sequence[Parameter], entry: cubin.Entry | None
+    name: str, symbol: str, signature: Sequence[Parameter], entry: cubin.CubinKernel | None
 ) -> None:
     print(f"  {name}({', '.join(map(repr, signature))})")
     facts: dict[str, object] = {"symbol": symbol if symbol != name else None}

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Union
 
 from jaxkern._errors import ArgumentError
-from jaxkern._types import Parameter, Variable
+from jaxkern._types import DeviceVariable, Parameter
 
 Hint = Union["ArrayHint", "ScalarHint", Mapping[str, "Hint"], None]
 """What template deduction may know of an argument. A mapping holds the fields of a struct."""
@@ -53,7 +53,7 @@ class Compiled:
     cubin: bytes | None = None  # None for a virtual architecture
     log: str = ""
     sources: tuple[tuple[str, str], ...] = ()  # the user's files by their names in the PTX
-    variables: tuple[Variable, ...] = ()  # those that `compile` was asked for
+    variables: tuple[DeviceVariable, ...] = ()  # those that `compile` was asked for
     ptxas_options: tuple[str, ...] = ()  # to pass again when the PTX is rewritten
     assumes_aligned: bool = False  # the source may assume more alignment than its PTX shows
     tile: bool = False

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from jaxkern._arch import INTERPRETER_ARCH
 from jaxkern._compile import probe, signature, storage
 from jaxkern._compile.base import Compiled
-from jaxkern._compile.program import Program, errors_in, is_in_request
+from jaxkern._compile.program import SourceProgram, errors_in, is_in_request
 from jaxkern._compile.source import Source, depends_on_target
 from jaxkern._source.tokens import split
 from jaxkern._toolchain import nvrtc, tile, undefined
-from jaxkern._types import CType, Parameter, Variable
+from jaxkern._types import CType, DeviceVariable, Parameter
 
 _NEWER_TARGETS = ("90a", "100a")
 # Complaints about what only a newer target has mention one of these.
@@ -26,7 +26,7 @@ def kernel(
 
     `variables` maps the names that the caller knows variables by to their qualified names.
     """
-    program = Program(source, arch, " ".join((expression, *variables.values())))
+    program = SourceProgram(source, arch, " ".join((expression, *variables.values())))
 
     def make() -> bytes:
         return storage.dumps(_build(program, name, expression, variables))
@@ -34,7 +34,9 @@ def kernel(
     return storage.loads(program.cached(expression, "kernel", make, expression, dict(variables)))
 
 
-def _build(program: Program, name: str, expression: str, variables: Mapping[str, str]) -> Compiled:
+def _build(
+    program: SourceProgram, name: str, expression: str, variables: Mapping[str, str]
+) -> Compiled:
     is_virtual = program.arch.startswith("compute")
     outputs = ["PTX"] if is_virtual else ["PTX", "CUBIN"]
     extra = [q for name in variables.values() for q in (f"&{name}", probe.variable_type(name))]
@@ -59,7 +61,7 @@ def _build(program: Program, name: str, expression: str, variables: Mapping[str,
         log=program.log(result),
         sources=sources,
         variables=tuple(
-            Variable(
+            DeviceVariable(
                 variable, address, signature.variable_type(program, variables[variable], answer)
             )
             for variable, address, answer in zip(
@@ -72,7 +74,7 @@ def _build(program: Program, name: str, expression: str, variables: Mapping[str,
 
 
 def check_defined(
-    program: Program, ptx: str, kernels: Mapping[str, str], filled: Sequence[str] = ()
+    program: SourceProgram, ptx: str, kernels: Mapping[str, str], filled: Sequence[str] = ()
 ) -> None:
     """Raises unless all of the `kernels` is defined. They map expressions to symbols."""
     for expression, symbol in kernels.items():
@@ -89,7 +91,7 @@ def check_defined(
 def tile_kernel(source: Source, arch: str, name: str, expression: str) -> Compiled:
     """As `kernel`, for a `__tile_global__` function. It has no PTX."""
     assembler = tile.assembler(f"The Tile kernel {name}")
-    program = Program(source, arch, expression)
+    program = SourceProgram(source, arch, expression)
 
     def make() -> bytes:
         result = program.run([expression, probe.function_types(expression)], ["TileIR"])
@@ -108,11 +110,11 @@ def tile_kernel(source: Source, arch: str, name: str, expression: str) -> Compil
     return storage.loads(program.cached(expression, "kernel", make, tile.identity(assembler)))
 
 
-def _text(result: nvrtc.Result) -> str:
+def _text(result: nvrtc.Attempt) -> str:
     return result.outputs["PTX"].rstrip(b"\0").decode(errors="replace")
 
 
-def _relocated(program: Program, ptx: str) -> tuple[str, tuple[tuple[str, str], ...]]:
+def _relocated(program: SourceProgram, ptx: str) -> tuple[str, tuple[tuple[str, str], ...]]:
     """The PTX without this machine's folders in its file names, and the user's files."""
     texts = {file.name: file.text for file in program.includes.files}
     used = []
@@ -131,7 +133,7 @@ def _relocated(program: Program, ptx: str) -> tuple[str, tuple[tuple[str, str], 
     return ptx, tuple(dict([*used, *fillers]).items())
 
 
-def _advise(program: Program, result: nvrtc.Result, expression: str) -> Iterator[str]:
+def _advise(program: SourceProgram, result: nvrtc.Attempt, expression: str) -> Iterator[str]:
     errors = errors_in(result.log)
     if len(program.scan.overloads(expression.partition("<")[0])) > 1:
         yield "The kernel is overloaded. Give each overload its own name."
@@ -141,7 +143,11 @@ def _advise(program: Program, result: nvrtc.Result, expression: str) -> Iterator
     if program.arch != INTERPRETER_ARCH or not is_suspect:
         return
     for target in _NEWER_TARGETS:
-        if Program(program.source, f"compute_{target}", program.wanted).run([expression], []).ok:
+        if (
+            SourceProgram(program.source, f"compute_{target}", program.wanted)
+            .run([expression], [])
+            .ok
+        ):
             yield (
                 f"It compiles for sm_{target}, so it needs a newer GPU than the CPU backend "
                 f'interprets. To compile or lower it here, use jk.options(arch="sm_{target}"). To '
@@ -155,14 +161,14 @@ def prototype(
     source: Source, arch: str, name: str, expression: str
 ) -> tuple[CType, tuple[Parameter, ...]]:
     """The result type and the parameters of any function. Structs come without their fields."""
-    program = Program(source, arch, expression)
+    program = SourceProgram(source, arch, expression)
     result, *types = probe.read_types(
         _ask(program, expression, probe.function_types(expression), f"compile {expression}")
     )
     return result, _named(program, name, types)
 
 
-def _named(program: Program, name: str, types: list[CType]) -> tuple[Parameter, ...]:
+def _named(program: SourceProgram, name: str, types: list[CType]) -> tuple[Parameter, ...]:
     """The parameters, with their names if the text gives them beyond doubt."""
     names = program.scan.parameter_names(name) or []
     return tuple(map(Parameter, names if len(names) == len(types) else [""] * len(types), types))
@@ -171,12 +177,12 @@ def _named(program: Program, name: str, types: list[CType]) -> tuple[Parameter, 
 def evaluate(source: Source, arch: str, expression: str) -> bool | int | float:
     """The value of a constant expression."""
     epilogue = f"static constexpr auto __jk_value = ({' '.join(split(expression))});\n"
-    program = Program(source, arch, expression, epilogue)
+    program = SourceProgram(source, arch, expression, epilogue)
     what = f"evaluate `{expression}` as a constant number"
     return probe.read_constant(_ask(program, "constant", probe.constant("__jk_value"), what))
 
 
-def _ask(program: Program, label: str, question: str, what: str) -> str:
+def _ask(program: SourceProgram, label: str, question: str, what: str) -> str:
     def answer() -> bytes:
         result = program.run([question], [])
         if not result.ok:
@@ -188,7 +194,7 @@ def _ask(program: Program, label: str, question: str, what: str) -> str:
 
 def lto_ir(source: Source, arch: str) -> bytes:
     """The source's device functions as relocatable LTO IR, without its kernels."""
-    program = Program(source, arch, source.after)
+    program = SourceProgram(source, arch, source.after)
 
     def make() -> bytes:
         result = program.run([], ["LTOIR"], ["--dlink-time-opt", "--relocatable-device-code=true"])

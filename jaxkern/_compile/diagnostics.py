@@ -8,7 +8,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from jaxkern._source.files import File
+from jaxkern._source.files import SourceFile
 
 _HEADLINE = (
     r"(?:\./)?(?P<file>\S.*?)\((?P<line>\d+)\): "
@@ -23,7 +23,7 @@ _MAX_ERRORS = 10
 _MAX_WIDTH = 300
 _CONTEXT = 100
 
-Origin = tuple[str, int]
+PythonLine = tuple[str, int]
 """The Python file and line that gave a source as a string."""
 
 
@@ -68,7 +68,9 @@ def parse(log: str) -> list[Diagnostic]:
 class Teller:
     """Words places and messages. With an `origin`, the `inline` file's are in a Python file."""
 
-    def __init__(self, files: Iterable[File], inline: File | None, origin: Origin | None) -> None:
+    def __init__(
+        self, files: Iterable[SourceFile], inline: SourceFile | None, origin: PythonLine | None
+    ) -> None:
         self.files = {file.name: file for file in files}
         self._inline, self._origin = inline, origin
 
@@ -107,7 +109,7 @@ class Teller:
         return "\n".join(told + [f"... and {more} more errors."] * (more > 0))
 
 
-def _find_in_python(lines: list[str], line: int, origin: Origin) -> int | None:
+def _find_in_python(lines: list[str], line: int, origin: PythonLine) -> int | None:
     """The line of the Python file that best continues into the neighbours of the faulty one.
 
     Matching text, not syntax, also finds strings that were formatted, dedented or concatenated.

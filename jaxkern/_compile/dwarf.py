@@ -41,10 +41,10 @@ _NAMESPACES = {
 }
 
 
-class _Entry(NamedTuple):
+class _DebugEntry(NamedTuple):
     tag: int
     values: dict[int, Any]
-    children: list[_Entry]
+    children: list[_DebugEntry]
 
 
 class _Bytes:
@@ -83,18 +83,24 @@ def _section(ptx: str, name: str) -> bytes:
     return bytes(data)
 
 
-def _entries(ptx: str) -> dict[int, _Entry]:
+def _entries(ptx: str) -> dict[int, _DebugEntry]:
     table, shapes = _Bytes(_section(ptx, "abbrev")), {}
     while code := table.leb128():
         tag, nests = table.leb128(), table.leb128()
         shapes[code] = (tag, nests, list(iter(lambda: (table.leb128(), table.leb128()), (0, 0))))
-    info, entries, parents = _Bytes(_section(ptx, "info"), _HEADER_SIZE), {}, [_Entry(0, {}, [])]
+    info, entries, parents = (
+        _Bytes(_section(ptx, "info"), _HEADER_SIZE),
+        {},
+        [_DebugEntry(0, {}, [])],
+    )
     while (position := info.position) < len(info.data) and parents:
         if not (code := info.leb128()):
             parents.pop()
             continue
         tag, nests, forms = shapes[code]
-        entry = entries[position] = _Entry(tag, {key: info.value(form) for key, form in forms}, [])
+        entry = entries[position] = _DebugEntry(
+            tag, {key: info.value(form) for key, form in forms}, []
+        )
         parents[-1].children.append(entry)
         if nests:
             parents.append(entry)
@@ -137,7 +143,7 @@ def variable(ptx: str, symbol: str) -> CType | None:
 class _Types:
     """Reads each struct once, however many members have it as their type."""
 
-    def __init__(self, entries: dict[int, _Entry], enums: Mapping[int, CType]) -> None:
+    def __init__(self, entries: dict[int, _DebugEntry], enums: Mapping[int, CType]) -> None:
         self.entries, self._enums = entries, enums
         self.enum_paths: dict[int, tuple[int, str]] = {}
         self._parameter, self._path = 0, ""  # of the field that is being read
@@ -146,14 +152,14 @@ class _Types:
         self._open: list[int] = []  # the records that are being read, outermost first
         self._depth = 0  # their levels, with the axes of arrays between them
 
-    def parameters(self, function: _Entry) -> list[tuple[str, CType]]:
+    def parameters(self, function: _DebugEntry) -> list[tuple[str, CType]]:
         found = []
         for index, entry in enumerate(e for e in function.children if e.tag == _PARAMETER):
             self._parameter, self._path = index, ""
             found.append((entry.values.get(_NAME, ""), self.of(entry, by_value=True)))
         return found
 
-    def of(self, owner: _Entry, by_value: bool) -> CType:
+    def of(self, owner: _DebugEntry, by_value: bool) -> CType:
         """The type that `owner` refers to."""
         layers, key = self._unwrapped(owner)
         by_value = by_value and all(layer.tag in (_CONST, _ARRAY) for layer in layers)
@@ -174,7 +180,7 @@ class _Types:
                 ctype = probe.array_of(ctype, extent.values.get(_COUNT, 0))
         return ctype
 
-    def _unwrapped(self, owner: _Entry) -> tuple[list[_Entry], int | None]:
+    def _unwrapped(self, owner: _DebugEntry) -> tuple[list[_DebugEntry], int | None]:
         """The const, pointer and array layers of a type, and what they wrap. None is void."""
         layers = []
         while (key := owner.values.get(_TYPE)) is not None:
@@ -205,7 +211,7 @@ class _Types:
             return CType("void (...)", Kind.FOREIGN)
         return classify(name, size, size or 1, Kind.FOREIGN)
 
-    def _named(self, entry: _Entry) -> CType:
+    def _named(self, entry: _DebugEntry) -> CType:
         """A record without its fields."""
         name, size = entry.values.get(_NAME, "<unnamed>"), entry.values.get(_SIZE, 0)
         natural = min(size & -size, 16) or 1  # No alignment is recorded; none is larger.
@@ -261,7 +267,7 @@ class _Types:
             self._heights[outer] = max(self._heights[outer], 1 + axes + self._heights[key])
         return self._records[key]
 
-    def _with_fields(self, entry: _Entry) -> CType:
+    def _with_fields(self, entry: _DebugEntry) -> CType:
         known, fields = self._named(entry), self._visible(_members(entry))
         lanes = [(field.name, field.ctype.dtype) for field in fields]
         is_plain = known.kind is Kind.VECTOR and not known.name.startswith("__")
@@ -271,7 +277,7 @@ class _Types:
         # So may any other be, which for a parameter the probe knows.
         return dataclasses.replace(known, fields=fields)
 
-    def _visible(self, members: list[_Entry]) -> tuple[Field, ...]:
+    def _visible(self, members: list[_DebugEntry]) -> tuple[Field, ...]:
         """Those that a name alone selects, as in C++: not the ones that two bases have."""
         own: dict[str, Field] = {}
         inherited: list[Field] = []
@@ -288,7 +294,7 @@ class _Types:
         visible = {field.name: field for field in inherited if counts[field.name] == 1} | own
         return tuple(sorted(visible.values(), key=lambda field: field.bits.start))
 
-    def _namespace(self, entry: _Entry) -> str:
+    def _namespace(self, entry: _DebugEntry) -> str:
         while True:
             first = next((child for child in entry.children if child.tag == _MEMBER), entry)
             name = first.values.get(_NAME, "")
@@ -296,7 +302,7 @@ class _Types:
                 return _NAMESPACES.get(name, "")
             entry = self.entries[first.values[_TYPE]]
 
-    def _field(self, member: _Entry) -> Field:
+    def _field(self, member: _DebugEntry) -> Field:
         values, outer = member.values, self._path
         name, offset = values.get(_NAME, ""), values[_OFFSET]
         if name and not name.startswith(("__b_", "__v_")):
@@ -315,12 +321,12 @@ class _Types:
             ctype = dataclasses.replace(ctype, dtype=f"uint{8 * ctype.size}")
         return Field(name, start // 8, ctype, values[_BITS], start % 8)
 
-    def _enumerators(self, member: _Entry) -> list[int]:
+    def _enumerators(self, member: _DebugEntry) -> list[int]:
         _, key = self._unwrapped(member)
         return [child.values[_VALUE] for child in self.entries[key].children] if key else []
 
 
-def _members(record: _Entry) -> list[_Entry]:
+def _members(record: _DebugEntry) -> list[_DebugEntry]:
     """Its bases, and the data members that are not static."""
     members = (child for child in record.children if child.tag in (_MEMBER, _INHERITANCE))
     return [member for member in members if _OFFSET in member.values]

@@ -12,7 +12,7 @@ from jaxkern._compile.diagnostics import Diagnostic, Teller
 from jaxkern._compile.source import Source, configures_headers
 from jaxkern._errors import CompileError
 from jaxkern._source import includes, standins
-from jaxkern._source.files import File
+from jaxkern._source.files import SourceFile
 from jaxkern._source.pruning import Pruner
 from jaxkern._toolchain import cache, fingerprints, nvrtc, precompiled, tile, toolkit, undefined
 
@@ -56,7 +56,7 @@ _AIDS = (
 )
 
 
-class Program:
+class SourceProgram:
     """`source` for `arch`, with all that the C++ text `wanted` needs, and then `epilogue`."""
 
     def __init__(self, source: Source, arch: str, wanted: str, epilogue: str = "") -> None:
@@ -101,7 +101,7 @@ class Program:
 
     def run(
         self, expressions: Sequence[str], outputs: Sequence[str], options: Sequence[str] = ()
-    ) -> nvrtc.Result:
+    ) -> nvrtc.Attempt:
         """The result of the last attempt, which failed if nothing more could be dropped."""
         for _ in range(_MAX_ROUNDS):
             result = self._attempt(expressions, outputs, options)
@@ -131,7 +131,7 @@ class Program:
 
     def _attempt(
         self, expressions: Sequence[str], outputs: Sequence[str], options: Sequence[str]
-    ) -> nvrtc.Result:
+    ) -> nvrtc.Attempt:
         edits = self.pruner.edits()
         prefix, heavy, rest = self._main(*self.scan.prelude(edits, self.wanted))
         main = prefix + _includes(heavy) + "#pragma nv_hdrstop\n" * bool(heavy) + rest
@@ -143,7 +143,7 @@ class Program:
             tile_options, tile_headers = tile.support()
             options, headers = [*options, *tile_options], tile_headers | headers
 
-        def compile_with(more: list[str]) -> nvrtc.Result:
+        def compile_with(more: list[str]) -> nvrtc.Attempt:
             return nvrtc.run(main, headers, [*options, *more], expressions, outputs)
 
         return (
@@ -182,7 +182,7 @@ class Program:
             *(f"-I{folder}" for folder in toolkit.headers().folders),
         ]
 
-    def _culprits(self, log: str) -> list[tuple[File, int, str]]:
+    def _culprits(self, log: str) -> list[tuple[SourceFile, int, str]]:
         """For each error, the outermost of the user's lines that led to it."""
         files = {file.name: file for file in self.scan.files}  # Only these can be pruned.
         culprits = []
@@ -192,10 +192,10 @@ class Program:
                 culprits.append((files[name], line, error.message.partition(": ")[2]))
         return culprits
 
-    def log(self, result: nvrtc.Result) -> str:
+    def log(self, result: nvrtc.Attempt) -> str:
         """The compiler's warnings about the user's files, and the list of what was dropped."""
         # Folders and Python files are left out, so that the cache can serve any copy of the source.
-        names = [File(file.name, file.text, "") for file in self.includes.files]
+        names = [SourceFile(file.name, file.text, "") for file in self.includes.files]
         teller = Teller(names, None, None)
         lines = [
             teller.tell(diagnostic)
@@ -216,7 +216,7 @@ class Program:
         match = re.search(r'(\w+)(<.*>)?(\(.*)?" was (declared|set) but never', diagnostic.message)
         return bool(match and self.pruner.dropped and self.pruner.declares(match[1]))
 
-    def failure(self, result: nvrtc.Result, what: str, advice: Sequence[str] = ()) -> Exception:
+    def failure(self, result: nvrtc.Attempt, what: str, advice: Sequence[str] = ()) -> Exception:
         """The error to raise for a failed `result`."""
         if unresolved := undefined.in_log(result.log, self.how_to_define()):
             return unresolved

@@ -7,9 +7,9 @@ import re
 from collections.abc import Mapping, Sequence
 
 from jaxkern._compile import probe
-from jaxkern._compile.program import Program
+from jaxkern._compile.program import SourceProgram
 from jaxkern._errors import CompileError
-from jaxkern._source.declarations import Role
+from jaxkern._source.declarations import Category
 from jaxkern._toolchain import nvrtc
 from jaxkern._types import CType, Kind, Parameter
 
@@ -18,7 +18,7 @@ _MEMBERS = '#include "jaxkern/members.h"\n'
 
 
 def parameters(
-    program: Program, name: str, expression: str, types: Sequence[CType]
+    program: SourceProgram, name: str, expression: str, types: Sequence[CType]
 ) -> tuple[Parameter, ...]:
     """Plain names are read from the text. Any others, and layouts, take a debug compilation."""
     names = program.scan.parameter_names(name) or []
@@ -52,7 +52,7 @@ def parameters(
     return tuple(found)
 
 
-def variable_type(program: Program, name: str, answer: str) -> CType:
+def variable_type(program: SourceProgram, name: str, answer: str) -> CType:
     """The probe's `answer` for a variable, and whether its structs hold one type of number."""
     (ctype,) = probe.read_types(answer)
     if not _reaches_struct(ctype):
@@ -75,9 +75,11 @@ def _merged(ctype: CType, described: CType) -> CType:
     return dataclasses.replace(ctype, fields=described.fields, uniform=described.uniform)
 
 
-def _lost_constructor(program: Program, ctype: CType) -> bool:
+def _lost_constructor(program: SourceProgram, ctype: CType) -> bool:
     """Whether the struct, or one in it, had a `__host__` constructor, which NVRTC never saw."""
-    dropped = {d.name for d in program.pruner.dropped if d.role is Role.FUNCTION and d.parent}
+    dropped = {
+        d.name for d in program.pruner.dropped if d.category is Category.FUNCTION and d.parent
+    }
     queue, seen = [ctype], set()
     for each in queue:
         if dropped and each not in seen:
@@ -90,13 +92,13 @@ def _lost_constructor(program: Program, ctype: CType) -> bool:
     return False
 
 
-def _ptx(result: nvrtc.Result) -> str:
+def _ptx(result: nvrtc.Attempt) -> str:
     return result.outputs["PTX"].rstrip(b"\0").decode(errors="replace")
 
 
-def _extended(program: Program, text: str) -> Program:
+def _extended(program: SourceProgram, text: str) -> SourceProgram:
     """A program of its own, since one that fails drops declarations and reports that."""
-    return Program(program.source, program.arch, program.wanted, _MEMBERS + text)
+    return SourceProgram(program.source, program.arch, program.wanted, _MEMBERS + text)
 
 
 def _type(expression: str, index: int) -> str:
@@ -104,7 +106,7 @@ def _type(expression: str, index: int) -> str:
 
 
 def _underlying(
-    program: Program, expression: str, paths: Mapping[int, tuple[int, str]]
+    program: SourceProgram, expression: str, paths: Mapping[int, tuple[int, str]]
 ) -> dict[int, CType]:
     """The types of the enum fields at `paths`, such as (0, ".a.mode"), that are not private."""
     text = "".join(
@@ -119,7 +121,7 @@ def _underlying(
     return {key: t.element or t if t.kind is Kind.REFERENCE else t for key, t in types.items()}
 
 
-def _initial(program: Program, expression: str, index: int, ctype: CType) -> str | None:
+def _initial(program: SourceProgram, expression: str, index: int, ctype: CType) -> str | None:
     """The bytes of a parameter's `T{}` in hex, or None if the compiler cannot fold them."""
     kernel = f"__jk::__initial<{_type(expression, index)}>"
     result = _extended(program, "").run([kernel], ["PTX"])

@@ -11,16 +11,16 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from jaxkern._compile import dtypes
-from jaxkern._compile.diagnostics import Origin
+from jaxkern._compile.diagnostics import PythonLine
 from jaxkern._errors import ArgumentError
-from jaxkern._source.files import File, Tree
+from jaxkern._source.files import SourceFile, Tree
 from jaxkern._source.scan import Scan
 from jaxkern._source.standard import PLATFORM_MACROS
 from jaxkern._source.text import normalize
 from jaxkern._toolchain import toolkit
 from jaxkern._toolchain.flags import Flags
 
-Macros = dict[str, str | None]
+Defines = dict[str, str | None]
 """The text of each macro, or None to undefine it."""
 
 # These configure CUDA's headers. Others, like T or N, would break the stand-ins if they came first.
@@ -34,8 +34,8 @@ class Source:
         self,
         tree: Tree,
         flags: Flags,
-        macros: Macros,
-        origin: Origin | None,
+        macros: Defines,
+        origin: PythonLine | None,
         before: str = "",
         after: str = "",
     ) -> None:
@@ -51,7 +51,7 @@ class Source:
             found = self._scans.setdefault(arch if depends_on_target(found) else "", found)
         return found
 
-    def _roots(self) -> list[File]:
+    def _roots(self) -> list[SourceFile]:
         """The files to read in turn. The stand-ins go after the first."""
         lines: tuple[list[str], list[str]] = ([], [])
         for name, text in self.macros.items():
@@ -61,7 +61,7 @@ class Source:
         includes = "".join(f'#include "{header}"\n' for header in self.flags.includes)
         texts = {"settings": "".join(lines[0]), "defines": "".join(lines[1]) + includes}
         texts |= {"before": self.before, "after": self.after}
-        own = [File(f"jaxkern/{n}", normalize(text), f"<{n}>") for n, text in texts.items()]
+        own = [SourceFile(f"jaxkern/{n}", normalize(text), f"<{n}>") for n, text in texts.items()]
         return [*own[:3], self.tree.main, own[3]]
 
     def _predefined(self, arch: str) -> dict[str, object]:
@@ -94,7 +94,7 @@ def depends_on_target(scan: Scan) -> bool:
     return any("__CUDA_ARCH" in file.text for file in scan.files)
 
 
-def checked_macros(defines: object) -> Macros:
+def checked_macros(defines: object) -> Defines:
     """The user's `defines` as C++ text."""
     if defines is None:
         return {}

@@ -8,9 +8,9 @@ from functools import partial
 from typing import Any
 
 from jaxkern._compile.base import Compiled
-from jaxkern._types import CType, Field, Kind, Parameter, Variable
+from jaxkern._types import CType, DeviceVariable, Field, Kind, Parameter
 
-_CLASSES = {cls.__name__: cls for cls in (Compiled, CType, Field, Parameter, Variable)}
+_CLASSES = {cls.__name__: cls for cls in (Compiled, CType, Field, Parameter, DeviceVariable)}
 
 
 def dumps(compiled: Compiled) -> bytes:

@@ -9,7 +9,7 @@ from collections.abc import Container, Iterator, Mapping, Sequence
 from jaxkern._compile import dtypes
 from jaxkern._compile.base import ArrayHint, DType, Hint
 from jaxkern._errors import ArgumentError
-from jaxkern._source.heads import Head, Slot
+from jaxkern._source.heads import Declarator, Head
 from jaxkern._source.scan import Scan
 from jaxkern._source.tokens import join, nesting, split, split_list
 
@@ -20,7 +20,7 @@ _HALVES = {  # PyTorch's name, then CUDA's
     "bfloat16": ("BFloat16", "__nv_bfloat16", "nv_bfloat16"),
 }
 
-Argument = DType | str
+TemplateArgument = DType | str
 _Pattern = tuple[str, ...]
 _Finding = tuple[str, str, str]  # a template parameter, its dtype, and the argument that says so
 
@@ -36,7 +36,7 @@ def split_arguments(text: str) -> list[str]:
     return [" ".join(tokens) for tokens in split_list(split(text))]
 
 
-def check_explicit(name: str, head: Head, arguments: Sequence[Argument]) -> None:
+def check_explicit(name: str, head: Head, arguments: Sequence[TemplateArgument]) -> None:
     """Refuses too many arguments, and a type or a number in the place of the other."""
     if head.template is None:
         raise ArgumentError(
@@ -84,10 +84,10 @@ def deduce(
     scan: Scan,
     name: str,
     head: Head,
-    explicit: Sequence[Argument],
+    explicit: Sequence[TemplateArgument],
     args: Sequence[Hint],
     kwargs: Mapping[str, Hint],
-) -> tuple[Argument, ...]:
+) -> tuple[TemplateArgument, ...]:
     """The `explicit` arguments, then all up to the last one that the arrays give."""
     open_ = (head.template or ())[len(explicit) :]
     unknown = {slot.name for slot in open_}
@@ -125,7 +125,9 @@ def _check_agreement(template: str, findings: list[_Finding]) -> None:
             )
 
 
-def _default(scan: Scan, name: str, head: Head, slot: Slot, earlier: Sequence[Argument]) -> str:
+def _default(
+    scan: Scan, name: str, head: Head, slot: Declarator, earlier: Sequence[TemplateArgument]
+) -> str:
     """The default of `slot`, as text that means the same outside the template and its namespace."""
     values = {}
     for other, argument in zip(head.template or (), earlier, strict=False):
@@ -139,7 +141,7 @@ def _default(scan: Scan, name: str, head: Head, slot: Slot, earlier: Sequence[Ar
     )
 
 
-def spell(scan: Scan, argument: Argument) -> str:
+def spell(scan: Scan, argument: TemplateArgument) -> str:
     """A template argument as C++ text for this source."""
     if isinstance(argument, str):
         tokens = split(argument)

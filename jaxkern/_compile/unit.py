@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from jaxkern._compile import build, templates
 from jaxkern._compile.base import Compiled, DType, Function, Hint, Unit, lookup
-from jaxkern._compile.diagnostics import Origin
+from jaxkern._compile.diagnostics import PythonLine
 from jaxkern._compile.source import (
     Source,
     checked_headers,
@@ -41,7 +41,7 @@ def from_text(
     options: object = (),
     include_dirs: object = (),
     headers: object = None,
-    origin: Origin | None = None,
+    origin: PythonLine | None = None,
 ) -> SourceUnit:
     """The unit of a string, which the Python file and line `origin` gave."""
     if not isinstance(text, str):
@@ -104,7 +104,7 @@ def _unit(
     options: object,
     include_dirs: object,
     headers: object,
-    origin: Origin | None,
+    origin: PythonLine | None,
 ) -> SourceUnit:
     macros, texts = checked_macros(defines), checked_headers(headers)
     words = checked_strings("options", options)

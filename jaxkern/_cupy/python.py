@@ -21,7 +21,7 @@ _HEADERS = ("complex.cuh", "carray.cuh", "atomics.cuh", "math_constants.h")
 _WRAPPER = "jaxkern_python_kernel"
 _PYTHON_NUMBERS = {"b": True, "i": 0, "f": 0.0, "c": 0j}
 
-Argument = ArrayHint | ScalarHint
+TypedHint = ArrayHint | ScalarHint
 
 
 class PythonFunction(Function):
@@ -30,7 +30,7 @@ class PythonFunction(Function):
     def __init__(self, kernel: Any) -> None:
         self.kernel, self.name = kernel, kernel._func.__name__
         self.parameters = list(inspect.signature(kernel._func).parameters)
-        self._instances: dict[tuple[Argument, ...], _Instance] = {}
+        self._instances: dict[tuple[TypedHint, ...], _TypedFunction] = {}
         if kernel._device:
             raise ArgumentError(
                 f"{self.name} is a device function, which cannot be launched.\n"
@@ -57,7 +57,7 @@ class PythonFunction(Function):
                 )
         arguments = tuple(map(_scalar_if_bare, hints.values()))
         if arguments not in self._instances:
-            self._instances.setdefault(arguments, _Instance(self, arguments))
+            self._instances.setdefault(arguments, _TypedFunction(self, arguments))
         return self._instances[arguments]
 
     def compile(self, arch: str, variables: tuple[str, ...] = ()) -> Compiled:
@@ -66,17 +66,17 @@ class PythonFunction(Function):
         )
 
 
-def _scalar_if_bare(hint: Argument) -> Argument:
+def _scalar_if_bare(hint: TypedHint) -> TypedHint:
     """Under jit, a Python number arrives as a 0-d array."""
     if isinstance(hint, ArrayHint) and not hint.shape and not hint.marked:
         return ScalarHint(hint.dtype, hint.weak)
     return hint
 
 
-class _Instance(Function):
+class _TypedFunction(Function):
     """The function for arguments of these types and shapes, which become constants in its code."""
 
-    def __init__(self, function: PythonFunction, arguments: tuple[Argument, ...]) -> None:
+    def __init__(self, function: PythonFunction, arguments: tuple[TypedHint, ...]) -> None:
         self.name, self._names, self._arguments = function.name, function.parameters, arguments
         self._compiled: dict[str, Compiled] = {}
         types, result = _translated(function.kernel, arguments)
@@ -109,11 +109,11 @@ class _Instance(Function):
         return Parameter(self._names[index], ctype)
 
 
-def _translated(kernel: Any, arguments: Sequence[Argument]) -> tuple[list[Any], Any]:
+def _translated(kernel: Any, arguments: Sequence[TypedHint]) -> tuple[list[Any], Any]:
     """CuPy's types of the arguments, and its translation of the kernel as a device function."""
     from cupyx.jit import _compile, _cuda_typerules, _cuda_types
 
-    def cupy_type(hint: Argument) -> Any:
+    def cupy_type(hint: TypedHint) -> Any:
         dtype = np.dtype(hint.dtype)
         if isinstance(hint, ArrayHint):
             is_small = math.prod(hint.shape) * dtype.itemsize <= 2**31
@@ -137,7 +137,7 @@ def _translated(kernel: Any, arguments: Sequence[Argument]) -> tuple[list[Any], 
     return types, result
 
 
-def _wrapper(function: str, types: Sequence[Any], arguments: Sequence[Argument]) -> str:
+def _wrapper(function: str, types: Sequence[Any], arguments: Sequence[TypedHint]) -> str:
     """A kernel of pointers and numbers, which vmap can rewrite and the binder can check."""
     from cupy._core._scalar import get_typename
 

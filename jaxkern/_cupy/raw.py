@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from jaxkern._binary import cubin
-from jaxkern._binary.images import File
+from jaxkern._binary.images import ImageFile
 from jaxkern._binary.unit import BinaryUnit
 from jaxkern._compile.base import Compiled, DType, Function, Hint, Unit
 from jaxkern._compile.unit import from_text
@@ -56,7 +56,7 @@ class RawUnit(Unit):
         if owner.code is not None:
             return cls(source_unit(owner.code, owner.options), owner)
         path = getattr(owner, "file_path", None) or owner.__getstate__()["file_path"]
-        return cls(BinaryUnit(File(path), None), owner)
+        return cls(BinaryUnit(ImageFile(path), None), owner)
 
     def names(self) -> Sequence[str]:
         return self.unit.names()

@@ -6,7 +6,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
-from jaxkern._source.declarations import Declaration, Role
+from jaxkern._source.declarations import Category, Declaration
 from jaxkern._source.scan import Scan
 from jaxkern._source.tokens import join
 
@@ -68,13 +68,13 @@ def _reachable(scan: Scan, name: str) -> Iterator[tuple[Declaration, list[Declar
     for declaration in queue:
         yield declaration, named[declaration.name]
         found = [d for word in _words(scan, declaration) for d in named.get(word, ())]
-        found += operators[declaration.name] if declaration.role is Role.CLASS else []
+        found += operators[declaration.name] if declaration.category is Category.CLASS else []
         queue += [d for d in dict.fromkeys(found) if d not in queue]
 
 
 def _is_special_case(scan: Scan, other: Declaration, floats: set[str]) -> bool:
     """A dual number would take the general template where a float takes the special case."""
-    is_overload = other.role is Role.FUNCTION and other.template is None
+    is_overload = other.category is Category.FUNCTION and other.template is None
     if not (other.specialized or is_overload) or other.is_instantiation:
         return False
     words = scan.stream.texts[other.first : other.body.start if other.body else other.stop]

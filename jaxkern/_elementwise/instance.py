@@ -15,7 +15,7 @@ from jaxkern._compile import templates
 from jaxkern._compile.base import ArrayHint, DType
 from jaxkern._compile.unit import SourceFunction
 from jaxkern._errors import ArgumentError
-from jaxkern._source.heads import Head, Slot
+from jaxkern._source.heads import Declarator, Head
 from jaxkern._types import CType, Kind
 
 _FLOAT_NAMES = {"float": DType("float32"), "double": DType("float64")}
@@ -108,7 +108,7 @@ def check_arguments(instance: Instance, arrays: Sequence[Any]) -> None:
         )
 
 
-def _bare(slot: Slot) -> tuple[str, ...]:
+def _bare(slot: Declarator) -> tuple[str, ...]:
     return tuple(token for token in slot.type if token not in ("&", "&&"))
 
 

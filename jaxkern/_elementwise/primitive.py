@@ -18,11 +18,11 @@ from jax.interpreters import ad, mlir
 from jaxkern._arguments.binding import Binding, Buffer, Role
 from jaxkern._arguments.markers import out
 from jaxkern._call import meshes
-from jaxkern._call.layout import Shape
 from jaxkern._call.primitive import define
 from jaxkern._elementwise import kernel
 from jaxkern._elementwise.instance import Instance
 from jaxkern._errors import Error
+from jaxkern._types import Shape
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

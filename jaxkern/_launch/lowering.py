@@ -8,10 +8,11 @@ from typing import Any
 
 from jaxkern._call import registry
 from jaxkern._call.custom_call import custom_call
-from jaxkern._call.layout import Shape, layout
+from jaxkern._call.layout import layout
 from jaxkern._errors import Error
 from jaxkern._launch import plan, program
 from jaxkern._launch.launch import Launch
+from jaxkern._types import Shape
 
 
 def lower(

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxkern._arguments.arrays import describe
-from jaxkern._binary.unit import Code, undeclared
+from jaxkern._binary.unit import BinaryCode, undeclared
 from jaxkern._compile.base import Compiled
 from jaxkern._errors import ArgumentError, LaunchError, ToolchainError
 from jaxkern._target import driver
@@ -19,7 +19,7 @@ _PROCESS = os.urandom(16)
 _OLDEST_DRIVER = 12040  # the first with cuFuncGetParamInfo
 
 
-class Pointer(Code):
+class Pointer(BinaryCode):
     """A `CUfunction` or `CUkernel`, as the `CUfunction` of the default GPU."""
 
     label = "The function pointer"

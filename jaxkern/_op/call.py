@@ -16,8 +16,6 @@ from jaxkern._launch.origins import Origin
 from jaxkern._op.whole import is_whole
 from jaxkern._target import options
 
-_Parameter = inspect.Parameter
-
 
 @dataclasses.dataclass(frozen=True)
 class Argument:
@@ -44,19 +42,19 @@ def bind(
     found = []
     for key, value in bound.arguments.items():
         kind = signature.parameters[key].kind
-        if kind is _Parameter.VAR_POSITIONAL:
+        if kind is inspect.Parameter.VAR_POSITIONAL:
             members = {f"{key}[{index}]": item for index, item in enumerate(value)}
-        elif kind is _Parameter.VAR_KEYWORD:
+        elif kind is inspect.Parameter.VAR_KEYWORD:
             members = dict(sorted(value.items()))
         else:
             members = {key: value}
-        keyword = kind in (_Parameter.KEYWORD_ONLY, _Parameter.VAR_KEYWORD)
+        keyword = kind in (inspect.Parameter.KEYWORD_ONLY, inspect.Parameter.VAR_KEYWORD)
         for member, item in members.items():
             found.append(Argument(member, key, item, member in static, key not in given, keyword))
     return found
 
 
-class Call:
+class OpCall:
     """What outlives the trace of a call. It holds no traced value, since rules run later."""
 
     def __init__(self, name: str, arguments: Sequence[Argument]) -> None:

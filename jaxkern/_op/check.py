@@ -16,12 +16,12 @@ from jaxkern._errors import ArgumentError
 from jaxkern._launch.origins import Origin
 from jaxkern._op import call as calls
 from jaxkern._op import differences, unwritten
-from jaxkern._op.call import Call
+from jaxkern._op.call import OpCall
 from jaxkern._op.compare import Tolerance, difference, epsilon, wide
 from jaxkern._op.definition import Definition
 from jaxkern._op.derivatives import Rules
-from jaxkern._op.layout import Layout
 from jaxkern._op.leaves import Leaves, is_inexact
+from jaxkern._op.structure import Structure
 from jaxkern._op.whole import Carrier
 from jaxkern._target import options
 
@@ -44,7 +44,7 @@ def _check(definition: Definition, arguments: list[calls.Argument], tolerance: T
     if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
         raise ArgumentError(f"{definition.name}.check needs concrete arrays: call it outside jit.")
     with options.options(use_reference=False), poison.enabled(poison.NAN):
-        call = Call(definition.name, arguments)
+        call = OpCall(definition.name, arguments)
         checker = _Checker(definition, call, [jnp.asarray(x) for x in leaves], tolerance)
         checker.values()
         checker.vmap()
@@ -53,14 +53,14 @@ def _check(definition: Definition, arguments: list[calls.Argument], tolerance: T
 
 class _Checker:
     def __init__(
-        self, definition: Definition, call: Call, leaves: Leaves, tolerance: Tolerance
+        self, definition: Definition, call: OpCall, leaves: Leaves, tolerance: Tolerance
     ) -> None:
         self.definition, self.call, self.leaves = definition, call, leaves
         self.tolerance = tolerance
         self.random = np.random.default_rng(0)
         self.jitted = jax.jit(lambda xs: definition.apply(call, xs))
         self.outs, tree = jax.tree.flatten(self.jitted(leaves))
-        self.outputs = Layout.of(tree, [jax.typeof(out) for out in self.outs], "output")
+        self.outputs = Structure.of(tree, [jax.typeof(out) for out in self.outs], "output")
         self.floats = [index for index, out in enumerate(self.outs) if is_inexact(out)]
         self.has_reference = definition.rules.reference is not None
 

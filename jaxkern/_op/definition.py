@@ -12,8 +12,8 @@ import jax
 from jaxkern._call.meshes import make_varying
 from jaxkern._op import call as calls
 from jaxkern._op import closures
-from jaxkern._op.call import Argument, Call
-from jaxkern._op.derivatives import Function, Operation, Rules
+from jaxkern._op.call import Argument, OpCall
+from jaxkern._op.derivatives import Operation, Rules, UserFunction
 from jaxkern._op.leaves import Leaves
 from jaxkern._op.partition import over_rows
 from jaxkern._target import options
@@ -23,14 +23,14 @@ from jaxkern._target import options
 class Definition:
     """An op as it stands. Defining a rule makes a new one, and with it new traces."""
 
-    function: Function
+    function: UserFunction
     name: str
     signature: inspect.Signature
     static_argnames: tuple[str, ...]
     batch_argnames: tuple[str, ...]
     rules: Rules
 
-    def functions(self) -> list[Function | None]:
+    def functions(self) -> list[UserFunction | None]:
         """All that the user supplied."""
         rules = self.rules
         others = rules.reference, rules.fwd, rules.bwd, rules.jvp, *rules.transposes.values()
@@ -50,13 +50,13 @@ class Definition:
         """Applies the op to traced arguments."""
         arguments = self.bind(args, kwargs)
         leaves = jax.tree.leaves(calls.traced(arguments))
-        return self.apply(Call(self.name, arguments), leaves)
+        return self.apply(OpCall(self.name, arguments), leaves)
 
-    def apply(self, call: Call, leaves: Leaves) -> Any:
+    def apply(self, call: OpCall, leaves: Leaves) -> Any:
         """Applies the op to the traced leaves of a call."""
         return over_rows(functools.partial(self._on_shard, call), leaves, call, self.batch_argnames)
 
-    def _on_shard(self, call: Call, leaves: Leaves) -> Any:
+    def _on_shard(self, call: OpCall, leaves: Leaves) -> Any:
         if not self.rules:
             return call.body(self.function, call.unflatten(call.restored(leaves)))
         if self.rules.reference and options.current().use_reference:

@@ -12,10 +12,9 @@ from jax.extend import core
 
 from jaxkern._errors import ArgumentError, Error
 from jaxkern._launch.origins import Origin
-from jaxkern._op.call import Call
-from jaxkern._op.form import Form, SlotFunction
+from jaxkern._op.call import OpCall
+from jaxkern._op.form import LinearForm, SlotFunction
 from jaxkern._op.identities import either, tied
-from jaxkern._op.layout import Layout, describe, pair
 from jaxkern._op.leaves import (
     Leaves,
     instantiate,
@@ -28,21 +27,22 @@ from jaxkern._op.leaves import (
     transpose,
 )
 from jaxkern._op.staged import Staged
+from jaxkern._op.structure import Structure, describe, pair
 
-Function = Callable[..., Any]
+UserFunction = Callable[..., Any]
 
 
 @dataclasses.dataclass(frozen=True)
 class Rules:
     """All that the user has said about an op's derivatives."""
 
-    reference: Function | None = None
-    fwd: Function | None = None
-    bwd: Function | None = None
+    reference: UserFunction | None = None
+    fwd: UserFunction | None = None
+    bwd: UserFunction | None = None
     vjp_zeros: bool = False
-    jvp: Function | None = None
+    jvp: UserFunction | None = None
     jvp_zeros: bool = False
-    transposes: Mapping[int, Function] = dataclasses.field(default_factory=dict)
+    transposes: Mapping[int, UserFunction] = dataclasses.field(default_factory=dict)
 
     def __bool__(self) -> bool:
         return any((self.reference, self.fwd, self.jvp, self.transposes))
@@ -55,13 +55,13 @@ class Operation:
     function closes over.
     """
 
-    def __init__(self, function: Function, rules: Rules, call: Call, leaves: Leaves) -> None:
+    def __init__(self, function: UserFunction, rules: Rules, call: OpCall, leaves: Leaves) -> None:
         self.rules, self.call = rules, call
-        self.inputs = Layout(call.tree, [jax.typeof(x) for x in leaves], call.leaf_names)
+        self.inputs = Structure(call.tree, [jax.typeof(x) for x in leaves], call.leaf_names)
         self.body = Staged(
             lambda xs: call.body(function, self._arguments(xs)), leaves, call.leaf_names, call.name
         )
-        self.outputs = Layout.of(self.body.tree, self.body.avals, "output")
+        self.outputs = Structure.of(self.body.tree, self.body.avals, "output")
 
     def __call__(self, operands: Leaves) -> Leaves:
         if not (self.rules.fwd or self.rules.jvp):
@@ -75,7 +75,7 @@ class Operation:
         wrapped.defjvp(self._jvp, symbolic_zeros=True)
         return wrapped(*operands)
 
-    def _guarded(self, value: Function) -> Function:
+    def _guarded(self, value: UserFunction) -> UserFunction:
         """`value`, with the op's derivative once more.
 
         Differentiating a loop strips the `custom_jvp`s in its body but keeps the `custom_vjp`s. A
@@ -94,7 +94,7 @@ class Operation:
             return self.body.flat(operands)
         argnums = sorted(self.rules.transposes)
         masks = [self._linear_leaves(argnum, len(operands)) for argnum in argnums]
-        form = Form(
+        form = LinearForm(
             self.call.name,
             self._linear_functions(self.body.flat, self._transpose_rule, argnums, masks),
             self.rules.reference
@@ -116,7 +116,7 @@ class Operation:
         return mask + [False] * (count - len(mask))
 
     def _linear_functions(
-        self, value: Function, turn: Function, argnums: list[int], masks: list[list[bool]]
+        self, value: UserFunction, turn: UserFunction, argnums: list[int], masks: list[list[bool]]
     ) -> list[SlotFunction]:
         def gather(fixed: Leaves, slots: list[Leaves], skip: int | None = None) -> Leaves:
             operands = list(fixed)
@@ -141,7 +141,7 @@ class Operation:
         rule = self.rules.transposes[argnum]
         result = self.call.like_body(rule, "transpose rule", self._arguments(structs), cotangent)
         mine = [owner == argnum for owner in self.call.owners]
-        layout = Layout.of(
+        layout = Structure.of(
             self.call.tree.children()[argnum],
             present(self._only(mine)),
             self.call.dynamic[argnum].name,
@@ -204,7 +204,7 @@ class Operation:
             lambda fixed, slots: pull(self._reference, fixed[:count], avals, slots[0]),
         ]
         derivable = bool(rules.jvp or rules.transposes or rules.reference)
-        form = Form(
+        form = LinearForm(
             self.call.name,
             [forward, backward],
             rules.reference and portable,
@@ -238,9 +238,9 @@ class Operation:
         outputs = self.outputs
         return outputs.values(value, origin), outputs.derivatives(tangent, "tangent", origin)
 
-    def _fwd(self, operands: Leaves, avals: Leaves) -> tuple[Leaves, Leaves, Function]:
+    def _fwd(self, operands: Leaves, avals: Leaves) -> tuple[Leaves, Leaves, UserFunction]:
         """The outputs, the residual arrays, and the backward rule as a function of those."""
-        rebuild: Function
+        rebuild: UserFunction
 
         def run(operands: Leaves) -> Leaves:
             nonlocal rebuild
@@ -255,10 +255,10 @@ class Operation:
         count = len(self.outputs.avals)
         return results[:count], results[count:], lambda res, cts: self._bwd_rule(rebuild(res), cts)
 
-    def _or_reference(self, fwd: Function, operands: Leaves) -> Leaves:
+    def _or_reference(self, fwd: UserFunction, operands: Leaves) -> Leaves:
         """Runs `fwd`. Where the reference stands in for the rules, no residual is needed."""
         staged = Staged(fwd, operands)
-        form = Form(
+        form = LinearForm(
             self.call.name,
             [lambda fixed, _: staged(fixed)],
             [lambda fixed, _: _padded(self._reference(fixed), len(staged.avals))],

@@ -43,7 +43,7 @@ NATIVE_PLATFORMS = ("cuda", "cpu")
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
-class Form:
+class LinearForm:
     """A function for each slot, and the same in plain JAX if the op has a reference."""
 
     name: str
@@ -72,7 +72,7 @@ def _wanted(leaves: Leaves, avals: Sequence[Any]) -> Leaves:
 
 
 def _evaluate(
-    native: bool, *operands: Any, form: Form, tree: Any, slot: int, avals: Leaves
+    native: bool, *operands: Any, form: LinearForm, tree: Any, slot: int, avals: Leaves
 ) -> Leaves:
     functions = form.native if native or form.portable is None else form.portable
     return _wanted(functions[slot](*tree.unflatten(operands)), avals)
@@ -82,12 +82,12 @@ def _impl(*operands: Any, **params: Any) -> Leaves:
     return _evaluate(jax.default_backend() in ("gpu", "cpu"), *operands, **params)
 
 
-def _abstract_eval(*_: Any, form: Form, avals: Leaves, **params: Any) -> tuple[Leaves, Any]:
+def _abstract_eval(*_: Any, form: LinearForm, avals: Leaves, **params: Any) -> tuple[Leaves, Any]:
     return present(avals), form.effects
 
 
 def _jvp(
-    primals: Leaves, tangents: Leaves, *, form: Form, tree: Any, slot: int, avals: Leaves
+    primals: Leaves, tangents: Leaves, *, form: LinearForm, tree: Any, slot: int, avals: Leaves
 ) -> tuple[Leaves, Leaves]:
     fixed, slots = tree.unflatten(primals)
     d_fixed, d_slots = tree.unflatten([None if type(t) is ad.Zero else t for t in tangents])
@@ -110,7 +110,7 @@ def _jvp(
 
 
 def _transpose(
-    cts: Leaves, *operands: Any, form: Form, tree: Any, slot: int, avals: Leaves
+    cts: Leaves, *operands: Any, form: LinearForm, tree: Any, slot: int, avals: Leaves
 ) -> Leaves:
     result: Leaves = [None] * len(operands)
     cts = scatter([None if type(c) is ad.Zero else c for c in cts], [a is not None for a in avals])
@@ -141,7 +141,9 @@ def _transpose(
     return result
 
 
-def _turned(form: Form, fixed: Leaves, slots: list[Leaves], slot: int, avals: Leaves) -> Leaves:
+def _turned(
+    form: LinearForm, fixed: Leaves, slots: list[Leaves], slot: int, avals: Leaves
+) -> Leaves:
     """The transposed form. This slot is sure to be needed, so it is traced now, for its errors."""
     function = form.native[slot]
     if not form.reversible:
@@ -161,7 +163,14 @@ def _turned(form: Form, fixed: Leaves, slots: list[Leaves], slot: int, avals: Le
 
 
 def _batch(
-    axis: Any, operands: Leaves, dims: Leaves, *, form: Form, tree: Any, slot: int, avals: Leaves
+    axis: Any,
+    operands: Leaves,
+    dims: Leaves,
+    *,
+    form: LinearForm,
+    tree: Any,
+    slot: int,
+    avals: Leaves,
 ) -> tuple[Leaves, Leaves]:
     count = len(present(avals))
     if not present(dims):

@@ -15,7 +15,7 @@ from jax.extend import core
 from jaxkern._errors import ArgumentError, Error
 from jaxkern._op import closures, whole
 from jaxkern._op.definition import Definition
-from jaxkern._op.derivatives import Function, Rules
+from jaxkern._op.derivatives import Rules, UserFunction
 
 
 class Op:
@@ -50,7 +50,7 @@ class Op:
     def __reduce__(self) -> str:
         return getattr(self, "__qualname__", self.__name__)
 
-    def defvjp(self, fwd: Function, bwd: Function, symbolic_zeros: bool = False) -> None:
+    def defvjp(self, fwd: UserFunction, bwd: UserFunction, symbolic_zeros: bool = False) -> None:
         """Sets the rule for reverse mode, as `jax.custom_vjp.defvjp` does.
 
         `fwd(*args, **static)` returns the value and the residuals. `bwd(residuals, cotangent,
@@ -59,7 +59,7 @@ class Op:
         self._require_callables("defvjp", fwd, bwd)
         self._add(fwd=fwd, bwd=bwd, vjp_zeros=symbolic_zeros)
 
-    def defjvp(self, rule: Function, symbolic_zeros: bool = False) -> Function:
+    def defjvp(self, rule: UserFunction, symbolic_zeros: bool = False) -> UserFunction:
         """Sets the rule for forward mode, as `jax.custom_jvp.defjvp` does, and returns it.
 
         `rule(primals, tangents, **static)` returns the value and its tangent.
@@ -68,7 +68,7 @@ class Op:
         self._add(jvp=rule, jvp_zeros=symbolic_zeros)
         return rule
 
-    def deftranspose(self, rule: Function, argnum: int = 0) -> Function:
+    def deftranspose(self, rule: UserFunction, argnum: int = 0) -> UserFunction:
         """Declares the op linear in one argument, whatever the others are, and returns `rule`.
 
         `rule(cotangent, *args, **static)` sees `args[argnum]` as a `ShapeDtypeStruct`, and
@@ -139,17 +139,17 @@ class Op:
 
 
 @overload
-def op(function: Function, /, **options: Any) -> Op: ...
+def op(function: UserFunction, /, **options: Any) -> Op: ...
 @overload
-def op(**options: Any) -> Callable[[Function], Op]: ...
+def op(**options: Any) -> Callable[[UserFunction], Op]: ...
 def op(  # type: ignore[misc]
-    function: Function | None = None,
+    function: UserFunction | None = None,
     /,
     *,
     static_argnames: str | Iterable[str] = (),
     batch_argnames: str | Iterable[str] = (),
-    reference: Function | None = None,
-) -> Op | Callable[[Function], Op]:
+    reference: UserFunction | None = None,
+) -> Op | Callable[[UserFunction], Op]:
     """Makes a function of one or more launches a JAX operation.
 
     Args:

@@ -9,13 +9,13 @@ import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
 from jaxkern._errors import ArgumentError
-from jaxkern._op.call import Call
-from jaxkern._op.layout import describe
+from jaxkern._op.call import OpCall
 from jaxkern._op.leaves import Leaves
+from jaxkern._op.structure import describe
 
 
 def over_rows(
-    function: Callable[[Leaves], Any], leaves: Leaves, call: Call, batch_argnames: Sequence[str]
+    function: Callable[[Leaves], Any], leaves: Leaves, call: OpCall, batch_argnames: Sequence[str]
 ) -> Any:
     """Calls `function`, under `shard_map` if the rows of the batch are sharded."""
     owners = [call.dynamic[owner] for owner in call.owners]

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 
 from jaxkern._source.declarations import Declaration
-from jaxkern._source.files import File
+from jaxkern._source.files import SourceFile
 from jaxkern._source.preprocess import Stream
 
 Edit = tuple[int, int, str]
@@ -16,7 +16,7 @@ Edit = tuple[int, int, str]
 
 def blank(
     stream: Stream, dropped: Collection[Declaration], kept: Iterable[Declaration]
-) -> dict[File, list[Edit]]:
+) -> dict[SourceFile, list[Edit]]:
     """The edits that remove `dropped`, unless the same text, read again, is among `kept`."""
     edits = defaultdict(list)
     in_use = {stream.starts[declaration.first] for declaration in kept}
@@ -56,7 +56,7 @@ def _runs(stream: Stream, dropped: Collection[Declaration]) -> Iterator[tuple[in
         yield first, stop, remaining + texts[cursor:stop]
 
 
-def _skeleton(file: File, start: int, end: int) -> str:
+def _skeleton(file: SourceFile, start: int, end: int) -> str:
     """The directives and line breaks between two offsets, up to the same column."""
     texts, starts = file.tokens
     parts = []

@@ -26,7 +26,7 @@ _CLASS_KEYS = ("struct", "class", "union", "enum")
 _DEVICE = re.compile(r"__(device|tile|constant|shared|managed)__|[A-Z\d_]*DEVICE[A-Z_]*")
 
 
-class Role(enum.Enum):
+class Category(enum.Enum):
     FUNCTION = "function"
     CLASS = "type"
     OTHER = "declaration"  # variables, aliases, assertions and `using`
@@ -38,7 +38,7 @@ class Declaration:
     def __init__(self, first: int, scope: tuple[str, ...], parent: Declaration | None) -> None:
         self.first = self.stop = first
         self.scope, self.parent = scope, parent
-        self.role = Role.OTHER
+        self.category = Category.OTHER
         self.names: list[str] = []  # all that it declares, the main name first
         self.words: set[str] = set()  # specifiers and other names outside any brackets
         self.template: range | None = None  # the tokens of the template parameters
@@ -60,7 +60,7 @@ class Declaration:
     @property
     def is_kernel(self) -> bool:
         """Whether it is `__global__` or `__tile_global__`, which `words` tells apart."""
-        return self.role is Role.FUNCTION and not self.words.isdisjoint(KERNEL_QUALIFIERS)
+        return self.category is Category.FUNCTION and not self.words.isdisjoint(KERNEL_QUALIFIERS)
 
     @property
     def on_device(self) -> bool:
@@ -109,12 +109,14 @@ class Outline:
             found = Declaration(index, scope, parent)
             self._read(found, span.stop)
             index = found.stop
-            if found.body is not None and found.role is Role.OTHER:  # A namespace or extern "C".
+            if (
+                found.body is not None and found.category is Category.OTHER
+            ):  # A namespace or extern "C".
                 for inner in self._scope(found.body, (*scope, *found.names), parent, depth + 1):
                     inner.words |= found.words & {"extern"}
                     yield inner
                 continue
-            if found.body is not None and found.role is Role.CLASS:
+            if found.body is not None and found.category is Category.CLASS:
                 if "enum" in found.words:
                     found.names += [texts[i] for i in found.body if texts[i - 1] in ("{", ",")]
                 else:
@@ -137,12 +139,12 @@ class Outline:
                 if self._open_brace(found, inside, previous, tail):
                     index = after
                     break
-                tail = "" if tail == ":" and found.role is Role.CLASS else tail
+                tail = "" if tail == ":" and found.category is Category.CLASS else tail
             elif token in OPENERS:
                 inside = self._inside(index, stop)
                 after = inside.stop + 1
                 if token == "(" and name and not tail and "typedef" not in found.words:
-                    found.role, found.parameters, found.body = Role.FUNCTION, inside, None
+                    found.category, found.parameters, found.body = Category.FUNCTION, inside, None
                     found.names, found.owner, found.specialized = [name], owner, arguments
                 elif token == "(" and not tail and texts[index + 1 : index + 2] == ["*"]:
                     found.names += filter(is_name, texts[inside.start : inside.stop])
@@ -165,7 +167,7 @@ class Outline:
                 name, arguments, previous, index = "operator", False, token, after
                 continue
             elif token in ("=", ":", "->", "requires") and not tail:
-                if token != "requires" or found.role is Role.FUNCTION:
+                if token != "requires" or found.category is Category.FUNCTION:
                     tail = token
                     found.bases = range(after, after)
             elif token == "," and tail == "=":
@@ -184,8 +186,11 @@ class Outline:
     def _note_word(self, found: Declaration, index: int, previous: str) -> None:
         token, following = self.texts[index], "".join(self.texts[index + 1 : index + 2])
         found.words.add(token)
-        if found.role is Role.FUNCTION and token not in _AFTER_PARAMETERS:
-            found.role, found.names = Role.OTHER, []  # That was a macro's call, not a function.
+        if found.category is Category.FUNCTION and token not in _AFTER_PARAMETERS:
+            found.category, found.names = (
+                Category.OTHER,
+                [],
+            )  # That was a macro's call, not a function.
         if token in _NOT_NAMES or token in _CLASS_KEYS or token in ("final", "namespace"):
             return
         if {"using", "namespace"} <= found.words:
@@ -199,14 +204,14 @@ class Outline:
 
     def _open_brace(self, found: Declaration, inside: range, previous: str, tail: str) -> bool:
         """Notes what a brace holds, and says whether it ends the declaration."""
-        if found.role is Role.FUNCTION:
+        if found.category is Category.FUNCTION:
             if tail == "=" or (tail == ":" and previous not in (")", "}", "...")):
                 return False
         elif "namespace" in found.words or previous[:1] == '"':
-            found.role = Role.OTHER
+            found.category = Category.OTHER
         else:
             if tail != "=" and found.body is None and not found.words.isdisjoint(_CLASS_KEYS):
-                found.role, found.body = Role.CLASS, inside
+                found.category, found.body = Category.CLASS, inside
                 found.bases = range(found.bases.start, inside.start - 1) if tail else range(0)
             return False
         found.body = inside

@@ -16,7 +16,7 @@ from collections.abc import Mapping, Sequence
 from jaxkern._errors import CompileError
 from jaxkern._source import standins
 from jaxkern._source.text import MAX_INCLUDE_DEPTH, check_size, decode, normalize
-from jaxkern._source.tokens import Tokens, tokenize
+from jaxkern._source.tokens import SourceTokens, tokenize
 
 INLINE_NAME = "source.cu"
 # In angle brackets, these and the standard headers do not mean a file beside the source.
@@ -38,7 +38,7 @@ _UNFOLLOWED = (
 )
 
 
-class File:
+class SourceFile:
     """One text. Its `name` is the same on every machine, and the user knows it by `label`."""
 
     def __init__(self, name: str, text: str, label: str, folder: str | None = None) -> None:
@@ -46,7 +46,7 @@ class File:
         self.alias = "./" + name  # For the compiler, where a bare name would hide CUDA's header.
 
     @functools.cached_property
-    def tokens(self) -> Tokens:
+    def tokens(self) -> SourceTokens:
         return tokenize(self.text)
 
     @functools.cached_property
@@ -104,15 +104,15 @@ class Tree:
         self.toolkits = [f for f in folders if os.path.exists(f + "/cuda_runtime.h")]
         self.folders = home + [f for f in folders if f not in self.toolkits]
         self._headers = {os.path.normpath(name): value for name, value in headers.items()}
-        self._files: dict[str, File] = {}
+        self._files: dict[str, SourceFile] = {}
         self._names: set[str] = set()
-        self._resolved: dict[tuple[str | None, str], File | str | None] = {}
+        self._resolved: dict[tuple[str | None, str], SourceFile | str | None] = {}
         self._size = 0
         self._lock = threading.RLock()
         self.main = self._add_path(path, text) if path else self._add("", INLINE_NAME, text, "")
         self.reach([self.main])
 
-    def reach(self, roots: Sequence[File]) -> list[File]:
+    def reach(self, roots: Sequence[SourceFile]) -> list[SourceFile]:
         """The `roots` and every file that they may include, at any depth."""
         depths = dict.fromkeys(roots, 0)
         queue = list(depths)
@@ -120,12 +120,12 @@ class Tree:
             check_depth(depths[file], file)
             for request in file.requests:
                 found = self.resolve(file, request["header"])
-                if isinstance(found, File) and found not in depths:
+                if isinstance(found, SourceFile) and found not in depths:
                     depths[found] = depths[file] + 1
                     queue.append(found)
         return queue
 
-    def resolve(self, includer: File, header: str) -> File | str | None:
+    def resolve(self, includer: SourceFile, header: str) -> SourceFile | str | None:
         """What `"a.h"` or `<a.h>` means: a file, a stand-in's name ("" if empty), or CUDA's own."""
         key = (includer.folder, header)
         with self._lock:
@@ -135,7 +135,7 @@ class Tree:
                 )
             return self._resolved[key]
 
-    def _search(self, beside: str | None, name: str) -> File | str | None:
+    def _search(self, beside: str | None, name: str) -> SourceFile | str | None:
         name = name.replace("\\", "/")
         relative = [os.path.join(beside, name)] if beside else []
         for key in map(os.path.normpath, [*relative, name]):
@@ -157,24 +157,26 @@ class Tree:
                 return self._files.get(os.path.realpath(path)) or self._add_path(path, read(path))
         return substitute
 
-    def _add_path(self, path: str, text: str) -> File:
+    def _add_path(self, path: str, text: str) -> SourceFile:
         label = os.path.normpath(path)
         inside = [f for f in self.folders if label.startswith(f.rstrip("/") + "/")]
         name = os.path.relpath(label, inside[0]) if inside else os.path.basename(label)
         return self._add(os.path.realpath(path), name, text, label, os.path.dirname(path))
 
-    def _add(self, key: str, name: str, text: str, label: str, folder: str | None = None) -> File:
+    def _add(
+        self, key: str, name: str, text: str, label: str, folder: str | None = None
+    ) -> SourceFile:
         self._size += len(text)
         check_size(self._size, label or "this text")
         name = re.sub(r"[^\w.+/-]|\.\.|^/", "_", name, flags=re.ASCII)
         while name in self._names or name.startswith(standins.FOLDER):
             name = "_" + name
         self._names.add(name)
-        file = self._files[key] = File(name, normalize(text), label, folder)
+        file = self._files[key] = SourceFile(name, normalize(text), label, folder)
         return file
 
 
-def check_depth(depth: int, file: File) -> None:
+def check_depth(depth: int, file: SourceFile) -> None:
     """Refuses a chain of includes that has reached `file` at `depth`."""
     if depth > MAX_INCLUDE_DEPTH:
         raise CompileError(

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from jaxkern._source.declarations import ATTRIBUTES, TYPE_WORDS, Declaration, Role
+from jaxkern._source.declarations import ATTRIBUTES, TYPE_WORDS, Category, Declaration
 from jaxkern._source.tokens import is_name, nesting, split_list, words
 
 _QUALIFIERS = words("""
@@ -14,7 +14,7 @@ _QUALIFIERS = words("""
 """)
 
 
-class Slot(NamedTuple):
+class Declarator(NamedTuple):
     """A parameter of a function or a template, or a data member. `type` has no qualifiers."""
 
     name: str
@@ -33,8 +33,8 @@ class Slot(NamedTuple):
 class Head(NamedTuple):
     """What deduction needs of a function, or of a class with its data members as `slots`."""
 
-    template: tuple[Slot, ...] | None
-    slots: tuple[Slot, ...]
+    template: tuple[Declarator, ...] | None
+    slots: tuple[Declarator, ...]
     bases: tuple[tuple[str, ...], ...] = ()
 
 
@@ -44,13 +44,15 @@ def head(texts: list[str], declaration: Declaration) -> Head:
     if (span := declaration.template) is not None:
         closing = [">"] * (texts[span.stop : span.stop + 1] == [">>"])
         template = _slots(texts[span.start : span.stop] + closing)
-    if declaration.role is Role.FUNCTION:
+    if declaration.category is Category.FUNCTION:
         return Head(
             template, _slots(texts[declaration.parameters.start : declaration.parameters.stop])
         )
     if "using" in declaration.words:
         return Head(template, (_slot(texts[declaration.bases.start : declaration.stop - 1]),))
-    members = [m for m in declaration.members if m.role is Role.OTHER and "static" not in m.words]
+    members = [
+        m for m in declaration.members if m.category is Category.OTHER and "static" not in m.words
+    ]
     fields = [slot for m in members for slot in _members(texts[m.first : m.stop - 1])]
     bases = _slots(texts[declaration.bases.start : declaration.bases.stop])
     return Head(template, tuple(fields), tuple(base.type for base in bases))
@@ -61,11 +63,11 @@ def parameter_names(tokens: list[str]) -> list[str]:
     return ["" if s.is_pack or s.name.startswith("__") else s.name for s in _slots(tokens)]
 
 
-def _slots(tokens: list[str]) -> tuple[Slot, ...]:
+def _slots(tokens: list[str]) -> tuple[Declarator, ...]:
     return () if tokens == ["void"] else tuple(map(_slot, split_list(tokens)))
 
 
-def _members(tokens: Sequence[str]) -> list[Slot]:
+def _members(tokens: Sequence[str]) -> list[Declarator]:
     """The members of `T *a, *b`, which share the type before the first star."""
     items = split_list(tokens)
     first = [_slot(item) for item in items[:1]]
@@ -73,7 +75,7 @@ def _members(tokens: Sequence[str]) -> list[Slot]:
     return first + [_slot(shared + item) for item in items[1:]]
 
 
-def _slot(tokens: Sequence[str]) -> Slot:
+def _slot(tokens: Sequence[str]) -> Declarator:
     kept: list[str] = []
     default, name_at, hidden = None, -1, False
     nested = list(nesting(tokens))
@@ -96,4 +98,4 @@ def _slot(tokens: Sequence[str]) -> Slot:
     last = max((i for i, (_, t) in enumerate(nested) if kept and t == kept[name_at]), default=0)
     is_last = last + 1 >= len(nested) or nested[last + 1][1] in ("=", "[", "{", "__attribute__")
     name = kept.pop(name_at) if name_at >= 0 and (is_last or default is not None) else ""
-    return Slot(name, tuple(kept), default)
+    return Declarator(name, tuple(kept), default)

@@ -16,14 +16,14 @@ from collections.abc import Mapping, Sequence
 
 from jaxkern._source import standins
 from jaxkern._source.blanking import Edit, apply
-from jaxkern._source.files import File, Tree
+from jaxkern._source.files import SourceFile, Tree
 from jaxkern._source.preprocess import Stream
 
 MACRO = "__JK_HEADER"
 DEFINITION = f"#define {MACRO}(site, ...) <{standins.FOLDER}site/__VA_ARGS__>\n"
 PREFIX = rf"{standins.FOLDER}(\d+)/"
 
-Site = tuple[File, int]
+IncludeSite = tuple[SourceFile, int]
 """A computed include, by its offset."""
 
 
@@ -33,9 +33,9 @@ class Includes:
     def __init__(
         self,
         tree: Tree,
-        roots: Sequence[File],
+        roots: Sequence[SourceFile],
         stream: Stream,
-        surprises: tuple[tuple[Site, str], ...] = (),
+        surprises: tuple[tuple[IncludeSite, str], ...] = (),
     ) -> None:
         self._tree, self._stream, self._surprises = tree, stream, surprises
         self.files = tree.reach(roots)
@@ -44,7 +44,7 @@ class Includes:
         """Whether `files` and `links` tell all that the compiler will read."""
         # The compiler looks for the operand of `__has_include(MACRO)` by its plain name.
         tested = {h[1:-1]: tree.resolve(file, h) for file, h in stream.tested if unfollowed}
-        self._tested = {name: file for name, file in tested.items() if isinstance(file, File)}
+        self._tested = {name: file for name, file in tested.items() if isinstance(file, SourceFile)}
         if self._tested:
             self.files = tree.reach([*self.files, *self._tested.values()])
         self._sites = [(file, start) for file in self.files for start, *_ in file.computed]
@@ -65,7 +65,7 @@ class Includes:
         if (site, header) in self._surprises:
             return None
         found = self._tree.resolve(site[0], _trimmed(header))
-        roots = [*self.files, found] if isinstance(found, File) else self.files
+        roots = [*self.files, found] if isinstance(found, SourceFile) else self.files
         return Includes(self._tree, roots, self._stream, (*self._surprises, (site, header)))
 
     def links(self) -> list[str]:
@@ -74,7 +74,7 @@ class Includes:
         headers += [(self._sites[number][0], header) for number, header in self._named]
         return [self._target(file, header) for file, header in headers]
 
-    def texts(self, edits: Mapping[File, list[Edit]]) -> dict[str, str]:
+    def texts(self, edits: Mapping[SourceFile, list[Edit]]) -> dict[str, str]:
         """Each file by its alias, after `edits`, with its includes pointing at those aliases."""
         numbers = {site: number for number, site in enumerate(self._sites)}
         texts = {name: f'#include "{file.alias}"\n' for name, file in self._tested.items()}
@@ -92,16 +92,16 @@ class Includes:
             )
         return texts
 
-    def _target(self, file: File, header: str) -> str:
+    def _target(self, file: SourceFile, header: str) -> str:
         found = self._tree.resolve(file, header)
-        name = found.alias if isinstance(found, File) else found
+        name = found.alias if isinstance(found, SourceFile) else found
         # In quotes, CUDA's own headers would be looked for in the working directory too.
         return f"<{header[1:-1]}>" if name is None else f'"{name or standins.FOLDER + "empty.h"}"'
 
-    def _redirect(self, file: File, text: str) -> str:
+    def _redirect(self, file: SourceFile, text: str) -> str:
         changes = []
         written = {request["header"] for request in file.requests}
-        for request in File("", text, "").requests:
+        for request in SourceFile("", text, "").requests:
             header = request["header"]
             if header in written and not (
                 request["test"] and self._tree.resolve(file, header) == ""

@@ -26,7 +26,7 @@ class _Final(str):
     """A macro's name met within its own expansion, which is never expanded."""
 
 
-class _End(str):
+class _ExpansionEnd(str):
     """Marks where the expansion of the named macro ends."""
 
 
@@ -86,7 +86,7 @@ class Macros:
                 if not stack:
                     index += 1
                     yield rest[index - 1]
-                elif isinstance(token := stack.pop(), _End):
+                elif isinstance(token := stack.pop(), _ExpansionEnd):
                     self._active.discard(token)
                 else:
                     yield _Final(token) if token in self._active else token
@@ -94,7 +94,7 @@ class Macros:
         result: list[str] = []
         while stack:
             name = stack.pop()
-            if isinstance(name, _End):
+            if isinstance(name, _ExpansionEnd):
                 self._active.discard(name)
             elif name not in self.table or isinstance(name, _Final) or name in self._active:
                 result.append(_Final(name) if name in self._active else name)
@@ -110,7 +110,7 @@ class Macros:
 
     def _push(self, stack: list[str], name: str, tokens: list[str]) -> None:
         self._active.add(name)
-        stack.append(_End(name))
+        stack.append(_ExpansionEnd(name))
         stack.extend(reversed(tokens))
 
     def _substitute(
@@ -141,7 +141,7 @@ class Macros:
 
 def _peek(stack: list[str], rest: list[str], index: int) -> str:
     for token in reversed(stack):
-        if not isinstance(token, _End):
+        if not isinstance(token, _ExpansionEnd):
             return token
     return rest[index] if index < len(rest) else ""
 

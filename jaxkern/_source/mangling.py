@@ -22,7 +22,7 @@ _SYNONYMS = {
 }
 
 
-class Name(NamedTuple):
+class CppName(NamedTuple):
     """`parameters` is None for a variable and for an `extern "C"` function."""
 
     base: str  # with its namespaces
@@ -33,15 +33,15 @@ class Name(NamedTuple):
         return self.base + (f"<{', '.join(self.arguments)}>" if self.arguments else "")
 
 
-def demangle(symbol: str) -> Name:
+def demangle(symbol: str) -> CppName:
     """The name of a symbol. One that is not mangled is its own name."""
     text = _demangled(symbol) if symbol.startswith("_Z") else None
     if text is None:
-        return Name(symbol)
+        return CppName(symbol)
     return parse(re.sub(_NAMELESS, "", text).removeprefix("void "))
 
 
-def parse(text: str) -> Name:
+def parse(text: str) -> CppName:
     """Reads `ns::name<arguments>(parameters)`, whose lists are optional."""
     base: list[str] = []
     lists: dict[str, list[str]] = {}
@@ -54,7 +54,7 @@ def parse(text: str) -> Name:
         elif token not in (">", ")"):
             base.append(token)
     items = {opener: tuple(map(_text, split_list(tokens))) for opener, tokens in lists.items()}
-    return Name(join(base), items.get("<", ()), items.get("("))
+    return CppName(join(base), items.get("<", ()), items.get("("))
 
 
 def _text(tokens: list[str]) -> str:

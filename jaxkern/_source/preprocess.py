@@ -11,7 +11,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 
 from jaxkern._source import conditions
-from jaxkern._source.files import File, Tree, check_depth
+from jaxkern._source.files import SourceFile, Tree, check_depth
 from jaxkern._source.macros import Macro, Macros
 from jaxkern._source.tokens import is_name, split
 
@@ -29,17 +29,17 @@ class Stream:
         self.texts: list[str] = []
         self.starts: list[int] = []
         self.ends: list[int] = []
-        self.bases: dict[File, int] = {}
-        self.repeated: set[File] = set()  # files that gave tokens more than once
+        self.bases: dict[SourceFile, int] = {}
+        self.repeated: set[SourceFile] = set()  # files that gave tokens more than once
         self.skipped: set[str] = set()  # tokens in branches not taken
         self.consulted: set[str] = set()  # tokens in conditions
         self.defined: set[str] = set()  # macros
         self.foreign: set[str] = set()  # included headers that are not the user's
-        self.included: dict[tuple[File, int], list[str]] = {}  # what each `#include` named
-        self.tested: list[tuple[File, str]] = []  # the headers in `__has_include`
-        self._order: list[File] = []
+        self.included: dict[tuple[SourceFile, int], list[str]] = {}  # what each `#include` named
+        self.tested: list[tuple[SourceFile, str]] = []  # the headers in `__has_include`
+        self._order: list[SourceFile] = []
 
-    def place(self, file: File) -> int:
+    def place(self, file: SourceFile) -> int:
         """The position at which `file` starts."""
         if file not in self.bases:
             last = self._order[-1:]
@@ -47,20 +47,20 @@ class Stream:
             self._order.append(file)
         return self.bases[file]
 
-    def locate(self, position: int) -> tuple[File, int]:
+    def locate(self, position: int) -> tuple[SourceFile, int]:
         """The file and the offset of a position."""
         file = self._order[
             bisect.bisect_right(self._order, position, key=self.bases.__getitem__) - 1
         ]
         return file, position - self.bases[file]
 
-    def line_of(self, index: int) -> tuple[File, int]:
+    def line_of(self, index: int) -> tuple[SourceFile, int]:
         """The file and the line of a token."""
         file, offset = self.locate(self.starts[index])
         return file, file.line_number(offset)
 
 
-def preprocess(tree: Tree, files: Sequence[File], predefined: Mapping[str, object]) -> Stream:
+def preprocess(tree: Tree, files: Sequence[SourceFile], predefined: Mapping[str, object]) -> Stream:
     """The tokens of `files`, one after the other."""
     reader = _Reader(tree)
     for name, value in predefined.items():
@@ -74,11 +74,11 @@ class _Reader:
     def __init__(self, tree: Tree) -> None:
         self.tree, self.stream = tree, Stream()
         self.macros = self.stream.macros
-        self.once: set[File] = set()
-        self.guards: dict[File, str] = {}
-        self.productive: set[File] = set()
+        self.once: set[SourceFile] = set()
+        self.guards: dict[SourceFile, str] = {}
+        self.productive: set[SourceFile] = set()
 
-    def read(self, file: File, depth: int) -> None:
+    def read(self, file: SourceFile, depth: int) -> None:
         if file in self.once or self.guards.get(file) in self.macros.table:
             return
         check_depth(depth, file)
@@ -105,7 +105,7 @@ class _Reader:
         if productive:
             (self.stream.repeated if file in self.productive else self.productive).add(file)
 
-    def _copy(self, file: File, index: int, stop: int) -> int:
+    def _copy(self, file: SourceFile, index: int, stop: int) -> int:
         """Emits tokens up to `stop`, or past it if a macro's arguments reach further."""
         stream, table = self.stream, self.macros.table
         (texts, starts), base = file.tokens, stream.bases[file]
@@ -123,7 +123,7 @@ class _Reader:
                 index += 1
         return index
 
-    def _obey(self, file: File, index: int, branches: list[str], depth: int) -> None:
+    def _obey(self, file: SourceFile, index: int, branches: list[str], depth: int) -> None:
         directive = file.tokens.texts[index]
         keyword = match[1] if (match := re.match(_KEYWORD, directive)) else ""
         live = not branches or branches[-1] == "taking"
@@ -145,7 +145,7 @@ class _Reader:
         elif keyword == "include":
             self._include(file, index, depth)
 
-    def _include(self, file: File, index: int, depth: int) -> None:
+    def _include(self, file: SourceFile, index: int, depth: int) -> None:
         directive = file.tokens.texts[index]
         operand = split(directive)[2:]
         if operand and is_name(operand[0]):
@@ -156,12 +156,12 @@ class _Reader:
         if len(header) > 2:
             self.stream.included.setdefault((file, file.tokens.starts[index]), []).append(header)
             found = self.tree.resolve(file, header)
-            if isinstance(found, File):
+            if isinstance(found, SourceFile):
                 self.read(found, depth + 1)
             else:
                 self.stream.foreign.add(header[1:-1])
 
-    def _branch(self, file: File, keyword: str, directive: str) -> str:
+    def _branch(self, file: SourceFile, keyword: str, directive: str) -> str:
         tokens = split(directive)[2:]
         if keyword.endswith("def"):
             tokens = ["!"] * keyword.endswith("ndef") + ["defined", *tokens[:1]]
@@ -169,7 +169,7 @@ class _Reader:
         tokens = self._answer(file, self.macros.expand(self._answer(file, tokens)))
         return "taking" if keyword == "else" or conditions.holds(tokens) else "seeking"
 
-    def _answer(self, file: File, tokens: list[str]) -> list[str]:
+    def _answer(self, file: SourceFile, tokens: list[str]) -> list[str]:
         """`tokens` with `defined` and `__has_include` replaced by their values."""
         result = []
         rest = iter(tokens)
@@ -184,7 +184,7 @@ class _Reader:
                     token = str(int(operand in self.macros.table or operand == "__has_include"))
                 else:
                     found = self.tree.resolve(file, operand) if len(operand) > 2 else ""
-                    self.stream.tested += [(file, operand)] * isinstance(found, File)
+                    self.stream.tested += [(file, operand)] * isinstance(found, SourceFile)
                     token = str(int(bool(found) or (found is None and operand[1:3] == "cu")))
             result.append(token)
         return result

@@ -12,8 +12,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from jaxkern._source import blanking, standins
-from jaxkern._source.declarations import Declaration, Outline, Role
-from jaxkern._source.files import File
+from jaxkern._source.declarations import Category, Declaration, Outline
+from jaxkern._source.files import SourceFile
 from jaxkern._source.preprocess import Stream
 from jaxkern._source.tokens import join, words
 
@@ -50,7 +50,7 @@ class Pruner:
         members = (member for found in self._all for member in found.members)
         self._has_host_code = (
             any(self.dropped.values())
-            or any(m.role is Role.FUNCTION and self._is_unmarked(m) for m in members)
+            or any(m.category is Category.FUNCTION and self._is_unmarked(m) for m in members)
             or any(map(standins.is_host_only, stream.foreign))
             or "cuda_tile.h" in stream.foreign  # Older compilers reject Tile code just as well.
         )
@@ -67,13 +67,17 @@ class Pruner:
         """Whether it is a function or a variable that nvcc would keep from device code."""
         if found.on_device or (found.specialized and found.name in self._device_names):
             return False
-        if found.role is Role.FUNCTION:
+        if found.category is Category.FUNCTION:
             return "constexpr" not in found.words
-        return found.role is Role.OTHER and bool(found.names) and not found.words & _NOT_VARIABLES
+        return (
+            found.category is Category.OTHER
+            and bool(found.names)
+            and not found.words & _NOT_VARIABLES
+        )
 
     def _is_surely_host(self, found: Declaration) -> bool:
         """Whether it is a function that no kernel can call, whatever it is named."""
-        if found.role is not Role.FUNCTION or not self._is_unmarked(found):
+        if found.category is not Category.FUNCTION or not self._is_unmarked(found):
             return False
         if found.qualified_name in self._kernel_names and not found.specialized:
             return True
@@ -111,14 +115,16 @@ class Pruner:
         kept = [d for d in self._all if d not in self.dropped]
         for declaration in kept:
             kept += declaration.members
-        return any(d.role is Role.FUNCTION and d.body is not None and not d.on_device for d in kept)
+        return any(
+            d.category is Category.FUNCTION and d.body is not None and not d.on_device for d in kept
+        )
 
-    def drop_rejected(self, errors: Iterable[tuple[File, int, str]]) -> bool:
+    def drop_rejected(self, errors: Iterable[tuple[SourceFile, int, str]]) -> bool:
         """Drops what may go among the declarations at these lines. Says whether anything went."""
         if not self._has_host_code:
             return False
         needed, before = self._closure(()), len(self.dropped)
-        types = (d for d in self.dropped if d.role is not Role.FUNCTION and not d.parent)
+        types = (d for d in self.dropped if d.category is not Category.FUNCTION and not d.parent)
         gone = {name for declaration in types for name in declaration.names}
         for file, line, message in errors:
             for found in list(self._at(file, line)) if "static assertion" not in message else ():
@@ -138,7 +144,9 @@ class Pruner:
         if parent:
             namesakes = [member for member in parent.members if member.name == found.name]
         blames_host = re.search(_HOST_ERROR, message) or gone.intersection(message.split('"')[1::2])
-        changes_layout = parent and (found.role is not Role.FUNCTION or "virtual" in found.words)
+        changes_layout = parent and (
+            found.category is not Category.FUNCTION or "virtual" in found.words
+        )
         if found.is_kernel or changes_layout:
             return []
         is_one_of_several = len(namesakes) > 1 or found.name == "operator"
@@ -146,13 +154,15 @@ class Pruner:
             return [found]
         if not self._is_unmarked(found):
             # A constant or an alias of the host's may seem needed only by a local variable's name.
-            is_alone = found.role is Role.OTHER and len(namesakes) == 1 and not found.on_device
+            is_alone = (
+                found.category is Category.OTHER and len(namesakes) == 1 and not found.on_device
+            )
             return [found] if blames_host and is_alone else []
         if blames_host or self._is_surely_host(found):
             return [found]
         # With no other candidate left, a real use fails to compile.
         is_implicit = parent and (parent.bases or found.name == parent.name)
-        family = [d for d in namesakes if d.role is found.role and not d.is_kernel]
+        family = [d for d in namesakes if d.category is found.category and not d.is_kernel]
         is_whole = not is_implicit and found.name != "operator"
         return family if is_whole and all(map(self._is_unmarked, family)) else []
 
@@ -167,7 +177,7 @@ class Pruner:
             for scope, token in zip(["", "", *tokens], tokens, strict=False)
         )
 
-    def _at(self, file: File, line: int) -> Iterator[Declaration]:
+    def _at(self, file: SourceFile, line: int) -> Iterator[Declaration]:
         """The declarations and members that touch a line."""
         if file not in self._stream.bases:
             return
@@ -179,17 +189,17 @@ class Pruner:
             yield from level
             level = [member for d in level for member in d.members]
 
-    def edits(self) -> dict[File, list[blanking.Edit]]:
+    def edits(self) -> dict[SourceFile, list[blanking.Edit]]:
         """The edits that take out what was dropped."""
         kept = (declaration for declaration in self._all if declaration not in self.dropped)
         return blanking.blank(self._stream, self.dropped, kept)
 
-    def report(self) -> list[tuple[File, int, str]]:
+    def report(self) -> list[tuple[SourceFile, int, str]]:
         """The file, line and description of all that was dropped, other kernels aside."""
         lines = []
         for found, reason in sorted(self.dropped.items(), key=lambda item: item[0].first):
             if reason and found.parent not in self.dropped:
                 name = found.name or join(self._texts[found.first : found.stop - 1][:8])
-                what = f"dropped {found.role.value} `{name}`: {reason}"
+                what = f"dropped {found.category.value} `{name}`: {reason}"
                 lines.append((*self._stream.line_of(found.first), what))
         return lines

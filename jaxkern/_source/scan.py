@@ -10,8 +10,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from jaxkern._source import standard, standins
 from jaxkern._source.blanking import Edit, apply
-from jaxkern._source.declarations import ATTRIBUTES, KERNEL_QUALIFIERS, Declaration, Outline, Role
-from jaxkern._source.files import File, Tree
+from jaxkern._source.declarations import (
+    ATTRIBUTES,
+    KERNEL_QUALIFIERS,
+    Category,
+    Declaration,
+    Outline,
+)
+from jaxkern._source.files import SourceFile, Tree
 from jaxkern._source.heads import Head, head, parameter_names
 from jaxkern._source.includes import Includes
 from jaxkern._source.macros import Macros
@@ -25,7 +31,9 @@ _NAMESPACES = words("std cuda cuda::std thrust cub at c10")
 class Scan:
     """The declarations of `roots`, which are read in turn with the `predefined` macros."""
 
-    def __init__(self, tree: Tree, roots: Sequence[File], predefined: Mapping[str, object]) -> None:
+    def __init__(
+        self, tree: Tree, roots: Sequence[SourceFile], predefined: Mapping[str, object]
+    ) -> None:
         self.tree, self.roots = tree, roots
         self.stream = preprocess(tree, roots, predefined)
         self.outline = Outline(self.stream.texts)
@@ -41,7 +49,7 @@ class Scan:
     def _index(self, declaration: Declaration) -> None:
         if declaration.template is not None:
             self._templates[declaration.name].append(declaration)
-        if declaration.role is Role.FUNCTION:
+        if declaration.category is Category.FUNCTION:
             if (
                 declaration.on_device
                 and declaration.name != "operator"
@@ -50,7 +58,7 @@ class Scan:
                 self.functions[declaration.qualified_name].append(declaration)
         elif not declaration.words.isdisjoint(("__device__", "__constant__")):
             self.variables += ["::".join((*declaration.scope, name)) for name in declaration.names]
-        elif declaration.role is Role.CLASS:
+        elif declaration.category is Category.CLASS:
             self._classes[declaration.name].append(declaration)
 
     @functools.cached_property
@@ -152,7 +160,7 @@ class Scan:
         names = {*Macros(self.stream.macros.table).expand(split(wanted))}
         return Pruner(self.stream, self.outline, filter(is_name, names))
 
-    def prelude(self, edits: Mapping[File, list[Edit]], extra: str) -> tuple[list[str], str]:
+    def prelude(self, edits: Mapping[SourceFile, list[Edit]], extra: str) -> tuple[list[str], str]:
         """The headers and lines that supply the names left after `edits`, and those in `extra`."""
         used = _names(split(extra))
         for file in self.stream.bases:
@@ -173,7 +181,7 @@ class Scan:
         for found in self.outline.declarations:
             is_alias = "=" in self.stream.texts[found.first : found.stop]
             borrows = "using" in found.words and not is_alias
-            overloads = found.role is Role.FUNCTION and not found.scope
+            overloads = found.category is Category.FUNCTION and not found.scope
             if not (borrows or overloads or found.specialized):
                 names.update("::".join((*found.scope, name)) for name in found.names)
         return names

@@ -26,16 +26,16 @@ OPENERS = {"(": ")", "[": "]", "{": "}"}
 CLOSERS = frozenset(OPENERS.values())
 
 
-class Tokens(NamedTuple):
+class SourceTokens(NamedTuple):
     """Tokens and the offsets where they start. A whole directive is one token."""
 
     texts: list[str]
     starts: list[int]
 
 
-def tokenize(text: str) -> Tokens:
+def tokenize(text: str) -> SourceTokens:
     """The tokens of a file."""
-    tokens = Tokens([], [])
+    tokens = SourceTokens([], [])
     shared: dict[str, str] = {}
     for match in _pattern(_DIRECTIVE + "|").finditer(text):
         if token := match[1]:

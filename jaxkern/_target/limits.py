@@ -18,11 +18,12 @@ from jaxkern._arch import (
 )
 from jaxkern._compile.base import Compiled
 from jaxkern._errors import LaunchError
+from jaxkern._ptx.analysis import Bounds
 from jaxkern._target import attributes
 from jaxkern._target.attributes import CLUSTER_SETTINGS, CLUSTER_SIZES, Settings
 from jaxkern._target.device import Device, device
 from jaxkern._target.driver import LoadedKernel
-from jaxkern._target.resources import Resources, registers, resources
+from jaxkern._target.resources import registers, resources
 
 Dim3 = tuple[int, int, int]
 
@@ -166,7 +167,7 @@ def _check_sizes(name: str, what: str, sizes: Dim3, limits: Dim3) -> None:
             )
 
 
-def _check_block(compiled: Compiled, shape: Geometry, needs: Resources, target: Device) -> None:
+def _check_block(compiled: Compiled, shape: Geometry, needs: Bounds, target: Device) -> None:
     assert shape.block is not None
     asked = f"{compiled.name}: block {shape.block} has {shape.threads} threads"
     if shape.threads > MAX_THREADS:
@@ -192,7 +193,7 @@ def _check_block(compiled: Compiled, shape: Geometry, needs: Resources, target: 
 
 
 def _with_cluster(
-    name: str, shape: Geometry, needs: Resources, settings: Settings, target: Device
+    name: str, shape: Geometry, needs: Bounds, settings: Settings, target: Device
 ) -> Geometry:
     cluster = _one_cluster(name, shape.cluster, needs, settings)
     if cluster is None:
@@ -223,9 +224,7 @@ def _with_cluster(
     return dataclasses.replace(shape, cluster=cluster)
 
 
-def _one_cluster(
-    name: str, asked: Dim3 | None, needs: Resources, settings: Settings
-) -> Dim3 | None:
+def _one_cluster(name: str, asked: Dim3 | None, needs: Bounds, settings: Settings) -> Dim3 | None:
     x, y, z = (attributes.get(settings, size) for size in CLUSTER_SIZES)
     sources = {
         "cluster=": asked,

@@ -12,15 +12,14 @@ from jaxkern._target.device import Device
 from jaxkern._target.driver import LoadedKernel
 
 if TYPE_CHECKING:
-    from jaxkern._binary.cubin import Entry
+    from jaxkern._binary.cubin import CubinKernel
 
-Resources = analysis.Bounds
 
-_resources: weakref.WeakKeyDictionary[Compiled, Resources] = weakref.WeakKeyDictionary()
+_resources: weakref.WeakKeyDictionary[Compiled, analysis.Bounds] = weakref.WeakKeyDictionary()
 _registers: weakref.WeakKeyDictionary[Compiled, int] = weakref.WeakKeyDictionary()
 
 
-def resources(compiled: Compiled) -> Resources:
+def resources(compiled: Compiled) -> analysis.Bounds:
     if compiled not in _resources:
         if compiled.ptx is not None:
             _resources[compiled] = analysis.bounds(compiled.ptx, compiled.symbol)
@@ -41,15 +40,17 @@ def registers(compiled: Compiled, target: Device) -> int | None:
     return _registers.get(compiled)
 
 
-def _from_cubin(compiled: Compiled) -> Entry:
+def _from_cubin(compiled: Compiled) -> CubinKernel:
     from jaxkern._binary import cubin
 
     assert compiled.cubin is not None
     return cubin.read(compiled.cubin, f"The image of {compiled.name}").kernels[compiled.symbol]
 
 
-def _from_driver(compiled: Compiled) -> Resources:
+def _from_driver(compiled: Compiled) -> analysis.Bounds:
     values = attributes.read(LoadedKernel(compiled))
     x, y, z = (getattr(values, size) for size in attributes.CLUSTER_SIZES)
     cluster = (x, y, z) if x else None
-    return Resources(values.max_threads_per_block, None, cluster, values.shared_size_bytes, False)
+    return analysis.Bounds(
+        values.max_threads_per_block, None, cluster, values.shared_size_bytes, False
+    )

@@ -29,7 +29,7 @@ _memory: OrderedDict[str, bytes] = OrderedDict()
 _memory_bytes = 0
 
 
-class Entry(NamedTuple):
+class CacheEntry(NamedTuple):
     """A file of the cache. `used` is a time stamp."""
 
     path: str
@@ -120,7 +120,7 @@ def store(name: str, data: bytes) -> None:
     _evict(len(data), limit)
 
 
-def entries() -> list[Entry]:
+def entries() -> list[CacheEntry]:
     """The files on disk, the one used longest ago first. Other files in the folder are not ours."""
     found = []
     with contextlib.suppress(OSError), os.scandir(directory()) as listing:
@@ -129,7 +129,7 @@ def entries() -> list[Entry]:
                 with contextlib.suppress(OSError):
                     status = item.stat()
                     if not match["partial"]:
-                        found.append(Entry(item.path, status.st_size, status.st_mtime))
+                        found.append(CacheEntry(item.path, status.st_size, status.st_mtime))
                     elif time.time() - status.st_mtime > _ABANDONED_SECONDS:
                         _remove(item.path)
     return sorted(found, key=lambda entry: entry.used)

@@ -16,7 +16,7 @@ from jaxkern._toolchain import toolkit
 MAIN_NAME = "jaxkern.cu"
 
 
-class Result(NamedTuple):
+class Attempt(NamedTuple):
     """`outputs` has the images that were asked for, and `names` the mangled name expressions."""
 
     ok: bool
@@ -81,7 +81,7 @@ def run(
     options: Sequence[str],
     expressions: Sequence[str],
     outputs: Sequence[str],
-) -> Result:
+) -> Attempt:
     """Compiles `source`. `outputs` are among "PTX", "CUBIN", "LTOIR" and "TileIR"."""
     api = _api()
     texts, names = ([item.encode() for item in items] for items in (headers.values(), headers))
@@ -94,10 +94,10 @@ def run(
         (status,) = api.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
         log = _read(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
         if status:
-            return Result(False, log or status.name, {}, [])
+            return Attempt(False, log or status.name, {}, [])
         lowered = [_checked(api.nvrtcGetLoweredName(program, e.encode())) for e in expressions]
         images = {kind: _read(program, kind) for kind in outputs}
-        return Result(True, log, images, [name.decode() for name in lowered])
+        return Attempt(True, log, images, [name.decode() for name in lowered])
     finally:
         api.nvrtcDestroyProgram(program)
 

@@ -40,7 +40,7 @@ def heavy_headers(included: Iterable[str]) -> list[str]:
     return heavy
 
 
-def run(key: Hashable, compile_with: Callable[[list[str]], nvrtc.Result]) -> nvrtc.Result:
+def run(key: Hashable, compile_with: Callable[[list[str]], nvrtc.Attempt]) -> nvrtc.Attempt:
     """Compiles with the options that use, or make, the header that `key` stands for."""
     # All precompiled headers share one heap. Other threads do better in parallel than waiting.
     if _lock.acquire(blocking=False):
@@ -54,7 +54,7 @@ def run(key: Hashable, compile_with: Callable[[list[str]], nvrtc.Result]) -> nvr
     return compile_with([])
 
 
-def _use(key: Hashable, compile_with: Callable[[list[str]], nvrtc.Result]) -> nvrtc.Result:
+def _use(key: Hashable, compile_with: Callable[[list[str]], nvrtc.Attempt]) -> nvrtc.Attempt:
     _files[key] = _files.pop(key)
     result = compile_with([f"--use-pch=/proc/self/fd/{_files[key]}"])
     if "using precompiled header" not in result.log:
@@ -62,7 +62,7 @@ def _use(key: Hashable, compile_with: Callable[[list[str]], nvrtc.Result]) -> nv
     return result
 
 
-def _make(key: Hashable, compile_with: Callable[[list[str]], nvrtc.Result]) -> nvrtc.Result:
+def _make(key: Hashable, compile_with: Callable[[list[str]], nvrtc.Attempt]) -> nvrtc.Attempt:
     global _has_heap
     if not _has_heap:
         nvrtc.set_precompiled_heap(_HEAP_BYTES)

@@ -12,7 +12,7 @@ import re
 from collections.abc import Iterable
 
 from jaxkern._errors import CompileError, ToolchainError
-from jaxkern._source.files import File
+from jaxkern._source.files import SourceFile
 from jaxkern._source.scan import Scan
 from jaxkern._toolchain import fingerprints, nvrtc, toolkit, tools
 from jaxkern._toolchain.flags import Flags
@@ -40,7 +40,7 @@ namespace cuda { namespace tiles { inline namespace literals {} } }
 """
 
 
-def with_dialect(flags: Flags, files: Iterable[File]) -> Flags:
+def with_dialect(flags: Flags, files: Iterable[SourceFile]) -> Flags:
     """The flags with C++20 in place of the default, for a source that mentions Tile."""
     mentions = any(HEADER in file.text or "__tile_global__" in file.text for file in files)
     if mentions and flags.nvrtc[0] == "--std=c++17":

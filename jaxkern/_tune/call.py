@@ -28,14 +28,14 @@ _SETTINGS = (
 )
 
 
-class Lowering(NamedTuple):
+class Candidate(NamedTuple):
     """A program, and a hash of the arrays that it closes over."""
 
     lowered: jax.stages.Lowered
     constants: str
 
 
-class Call:
+class TunedCall:
     """`function(*args, **config)`. Arrays are traced; other arguments reach it as they are.
 
     Any thread may lower it, under the settings of the one that made it.
@@ -73,7 +73,7 @@ class Call:
         """A hash of the arguments."""
         return keys.digest(self.arrays)
 
-    def lower(self, config: Mapping[str, Any]) -> Lowering:
+    def lower(self, config: Mapping[str, Any]) -> Candidate:
         """The program of a configuration, which takes `arrays`. This compiles its kernels."""
 
         def tuned(*arrays: jax.Array) -> Any:
@@ -86,7 +86,7 @@ class Call:
             if len(traced.jaxpr.in_avals) > len(self.arrays):
                 raise ArgumentError(f"{self.name} closes over a tracer.\n  {OUTSIDE}")
             constants = " ".join(map(self._digest, keys.constants(traced.jaxpr)))
-            return Lowering(traced.lower(), constants)
+            return Candidate(traced.lower(), constants)
 
     def _digest(self, array: Any) -> str:
         """Configurations share their weights, so each is read once, and held to keep its id."""
@@ -96,7 +96,7 @@ class Call:
             self._digests[id(array)] = (array, keys.digest([array]))
         return self._digests[id(array)][1]
 
-    def compile(self, program: Lowering) -> Callable[[], Any]:
+    def compile(self, program: Candidate) -> Callable[[], Any]:
         """The function that runs a program on the arguments."""
         with self._settings():
             return functools.partial(program.lowered.compile(), *self.arrays)

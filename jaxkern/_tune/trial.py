@@ -14,7 +14,7 @@ from jaxkern._arguments import poison
 from jaxkern._errors import Error
 from jaxkern._toolchain import cache
 from jaxkern._tune import keys
-from jaxkern._tune.call import Call
+from jaxkern._tune.call import TunedCall
 from jaxkern._tune.expected import Expected
 from jaxkern._tune.results import Result, spell
 from jaxkern._tune.timing import Run, Stopwatch
@@ -28,7 +28,7 @@ class Trial:
     freed and a compiler installed.
     """
 
-    def __init__(self, call: Call, config: dict[str, Any], expected: Expected | None) -> None:
+    def __init__(self, call: TunedCall, config: dict[str, Any], expected: Expected | None) -> None:
         self.config = config
         self.key = ""
         self.seconds: float | None = None

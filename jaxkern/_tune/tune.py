@@ -8,7 +8,7 @@ from typing import Any
 import jax
 
 from jaxkern._errors import ArgumentError, CompileError, Error, LaunchError, ToolchainError
-from jaxkern._tune.call import Call
+from jaxkern._tune.call import TunedCall
 from jaxkern._tune.expected import Expected
 from jaxkern._tune.results import Tuning, explain_failures
 from jaxkern._tune.search import search
@@ -45,7 +45,7 @@ def tune(
     require_concrete("`expected`", expected)
     configs = configurations(choices, where)
     with jax.core.eval_context():  # The caller may be tracing, and have concrete arrays even so.
-        call = Call(fn, args)
+        call = TunedCall(fn, args)
         answer = None if expected is None else Expected(expected)
         trials = [Trial(call, config, answer) for config in configs]
         search(call.name, trials)

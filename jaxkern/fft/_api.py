@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from jaxkern.fft._request import Load, Sizes, Store
+from jaxkern.fft._request import Lengths, Load, Store
 
 
 def _over_axes(name: str, a: Any, s: Any, axes: Any, norm: Any, store: Any) -> Any:
@@ -71,8 +71,8 @@ def irfft(
 
 def fftn(
     a: Any,
-    s: Sizes = None,
-    axes: Sizes = None,
+    s: Lengths = None,
+    axes: Lengths = None,
     norm: str | None = None,
     *,
     store: Store | None = None,
@@ -83,8 +83,8 @@ def fftn(
 
 def ifftn(
     a: Any,
-    s: Sizes = None,
-    axes: Sizes = None,
+    s: Lengths = None,
+    axes: Lengths = None,
     norm: str | None = None,
     *,
     store: Store | None = None,
@@ -95,8 +95,8 @@ def ifftn(
 
 def rfftn(
     a: Any,
-    s: Sizes = None,
-    axes: Sizes = None,
+    s: Lengths = None,
+    axes: Lengths = None,
     norm: str | None = None,
     *,
     store: Store | None = None,
@@ -107,8 +107,8 @@ def rfftn(
 
 def irfftn(
     a: Any,
-    s: Sizes = None,
-    axes: Sizes = None,
+    s: Lengths = None,
+    axes: Lengths = None,
     norm: str | None = None,
     *,
     store: Store | None = None,

@@ -17,10 +17,11 @@ from jaxkern._call.primitive import apply
 from jaxkern._errors import ArgumentError, LaunchError
 from jaxkern._launch import origins
 from jaxkern._target.device import device
+from jaxkern._types import Shape
 from jaxkern.fft import _callback, _spec
 from jaxkern.fft._primitive import fft_p
 from jaxkern.fft._request import Load, Store
-from jaxkern.fft._spec import BadValue, Shape, Spec
+from jaxkern.fft._spec import BadValue, Spec
 from jaxkern.fft._transform import Callback, Transform
 
 # Without callbacks, a smaller transform is left to XLA: linking a plan would never pay.

@@ -12,7 +12,7 @@ import warnings
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern._arguments.arrays import Spec, describe
+from jaxkern._arguments.arrays import ArraySpec, describe
 from jaxkern._arguments.binding import Binding
 from jaxkern._compile import dtypes
 from jaxkern._compile.unit import SourceFunction
@@ -56,7 +56,7 @@ def check_pointers(
         else:
             continue
         warnings.warn(
-            f"{found}\n  {problem} {describe(Spec(buffer.shape, buffer.dtype))}, which is not "
+            f"{found}\n  {problem} {describe(ArraySpec(buffer.shape, buffer.dtype))}, which is not "
             f"converted.\n  Cast the array. If it is meant, declare that parameter as a "
             "pointer to the array's type.",
             stacklevel=1,

@@ -10,7 +10,7 @@ import numpy as np
 
 from jaxkern._call.layout import Layout
 from jaxkern._compile.unit import SourceFunction, from_text
-from jaxkern._source.declarations import Role
+from jaxkern._source.declarations import Category
 from jaxkern._types import Kind
 from jaxkern.fft import _source
 from jaxkern.fft._source import INLINE, spell
@@ -38,7 +38,7 @@ class End:
     carried: int | None
 
 
-class Block:
+class ArgumentBlock:
     """The words that both ends read. Those at `slots` receive the address of a buffer."""
 
     def __init__(self) -> None:
@@ -55,7 +55,7 @@ class Block:
 
 
 @dataclass(frozen=True)
-class Entry:
+class EntryPoint:
     """A function for cuFFT, and the `definitions` that it needs after the user's source."""
 
     function: SourceFunction | None
@@ -63,14 +63,14 @@ class Entry:
     exported: str
 
 
-def load_entry(end: End, spec: Spec, places: Layout, block: Block) -> Entry:
+def load_entry(end: End, spec: Spec, places: Layout, block: ArgumentBlock) -> EntryPoint:
     lines, arguments = _arguments(end, spec.input.size, places, block)
     body = [*lines, f"return jk_load(jk_i{arguments});"]
     element = _source.load_element(spec, end.callback)
     return _entry(end, "Load", spec.input.dtype, element, body)
 
 
-def store_entry(end: End, spec: Spec, places: Layout, block: Block) -> Entry:
+def store_entry(end: End, spec: Spec, places: Layout, block: ArgumentBlock) -> EntryPoint:
     lines, arguments = _arguments(end, spec.output.size, places, block)
     factor = f"{spell(spec.real_dtype)}({spec.scale!r})"
     if spec.scale != 1:
@@ -80,20 +80,20 @@ def store_entry(end: End, spec: Spec, places: Layout, block: Block) -> Entry:
     return _entry(end, "Store", spec.output.dtype, element, body)
 
 
-def _entry(end: End, role: str, dtype: np.dtype, element: str, body: list[str]) -> Entry:
+def _entry(end: End, role: str, dtype: np.dtype, element: str, body: list[str]) -> EntryPoint:
     name = f"cufftJITCallback{role}{_KINDS[dtype.name]}"
     result, value = (spell(dtype), "") if role == "Load" else ("void", f"{spell(dtype)} jk_v, ")
     parameters = f"void* jk_data, jk_u64 jk_offset, {value}void* jk_block"
     passed = f"jk_data, jk_offset, {value and 'jk_v, '}jk_block"
     lines = "".join(f"  {line}\n" for line in body)
-    return Entry(
+    return EntryPoint(
         end.callback.function,
         f"{_source.support()}{element}\n{INLINE} {result} jk_entry({parameters}) {{\n{lines}}}\n",
         f"__device__ {result} {name}({parameters}, void*) {{ return jk_entry({passed}); }}",
     )
 
 
-def _arguments(end: End, size: int, places: Layout, block: Block) -> tuple[list[str], str]:
+def _arguments(end: End, size: int, places: Layout, block: ArgumentBlock) -> tuple[list[str], str]:
     """Statements that find `jk_i` and fetch the further arguments, and the text to pass them."""
     index = _source.index_type(size * places.examples)
     lines = [f"{index} jk_i = jk_offset;"]
@@ -106,7 +106,7 @@ def _arguments(end: End, size: int, places: Layout, block: Block) -> tuple[list[
     return lines, "".join(f", jk_a{k}.jk_value" for k in range(len(types)))
 
 
-def _parts(end: End, k: int, places: Layout, block: Block) -> Iterator[tuple[int, str]]:
+def _parts(end: End, k: int, places: Layout, block: ArgumentBlock) -> Iterator[tuple[int, str]]:
     """The offsets and the expressions that make up the further parameter `k`."""
     binding, signature = end.callback.binding, end.callback.signature
     data = binding.parameters[k]
@@ -122,7 +122,7 @@ def _parts(end: End, k: int, places: Layout, block: Block) -> Iterator[tuple[int
     yield from ((slot.offset, _address(end, slot.buffer, places, block)) for slot in slots)
 
 
-def _address(end: End, own: int, places: Layout, block: Block) -> str:
+def _address(end: End, own: int, places: Layout, block: ArgumentBlock) -> str:
     """The address of one of the end's buffers, for the example `jk_example`."""
     buffer = end.first + own
     base = "jk_u64(jk_data)" if buffer == end.carried else block.address(buffer)
@@ -134,13 +134,13 @@ def _address(end: End, own: int, places: Layout, block: Block) -> str:
     return " + ".join(terms)
 
 
-def images(load: Entry | None, store: Entry | None, arch: str) -> tuple[bytes, bytes]:
+def images(load: EntryPoint | None, store: EntryPoint | None, arch: str) -> tuple[bytes, bytes]:
     """The LTO IR of both ends, each complete: cuFFT may link them apart, or together."""
     both = bool(load and load.function and store and store.function)
     return _image(load, arch, is_private=False), _image(store, arch, is_private=both)
 
 
-def _image(entry: Entry | None, arch: str, is_private: bool) -> bytes:
+def _image(entry: EntryPoint | None, arch: str, is_private: bool) -> bytes:
     if entry is None:
         return b""
     unit = entry.function.unit if entry.function else from_text("")
@@ -161,7 +161,7 @@ def _open_namespace(function: SourceFunction, arch: str) -> str:
     unmangled: set[str] = set()
     overloads: set[str] = set()
     for found in scan.outline.declarations:
-        is_function = found.role is Role.FUNCTION
+        is_function = found.category is Category.FUNCTION
         if "extern" in found.words:
             is_defined = found.body is not None if is_function else found.on_device
             unmangled.update(found.names if is_defined else ())

@@ -24,10 +24,11 @@ from jaxkern._call.layout import layout
 from jaxkern._launch import program
 from jaxkern._record import record
 from jaxkern._target.device import Device
+from jaxkern._types import Shape
 from jaxkern.fft import _entries, _library, _unfused
-from jaxkern.fft._entries import Block, End, load_entry, store_entry
+from jaxkern.fft._entries import ArgumentBlock, End, load_entry, store_entry
 from jaxkern.fft._library import Needs
-from jaxkern.fft._spec import Shape, Spec
+from jaxkern.fft._spec import Spec
 from jaxkern.fft._transform import Transform
 
 TARGET = "jaxkern_fft_v1"
@@ -66,7 +67,7 @@ class FusedCall:
         first = len(load.binding.buffers)
         self.input = None if spec.to_real else _largest(load.binding)
         self.output = None if store.function else first
-        self.block = Block()
+        self.block = ArgumentBlock()
         shared = (spec, self.places, self.block)
         images = _entries.images(
             load_entry(End(load, 0, self.input), *shared) if has_load else None,

@@ -16,10 +16,10 @@ from jaxkern._call import meshes
 from jaxkern._errors import CompileError, Error, ToolchainError
 from jaxkern._launch import program
 from jaxkern._target.device import Device
+from jaxkern._types import Shape
 from jaxkern.fft import _fused, _unfused
 from jaxkern.fft._library import Unfusable
 from jaxkern.fft._signature import signature
-from jaxkern.fft._spec import Shape
 from jaxkern.fft._transform import Transform
 
 _lock = threading.Lock()

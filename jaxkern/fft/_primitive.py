@@ -13,8 +13,8 @@ from jax.interpreters import ad
 from jaxkern._arguments.binding import Role
 from jaxkern._call.primitive import define
 from jaxkern._errors import Error
+from jaxkern._types import Shape
 from jaxkern.fft import _lowering
-from jaxkern.fft._spec import Shape
 from jaxkern.fft._transform import Transform
 
 

@@ -9,7 +9,7 @@ from jaxkern._arguments.arrays import describe
 from jaxkern._errors import ArgumentError
 from jaxkern._kernel import DeviceFunction, Kernel
 
-Sizes = Sequence[int] | None
+Lengths = Sequence[int] | None
 
 
 class Request:
@@ -40,7 +40,7 @@ class Load(Request):
     __module__ = "jaxkern.fft"
 
     def __init__(
-        self, function: DeviceFunction, /, *args: Any, shape: int | Sizes = None, **kwargs: Any
+        self, function: DeviceFunction, /, *args: Any, shape: int | Lengths = None, **kwargs: Any
     ) -> None:
         super().__init__(function, *args, **kwargs)
         self.shape = shape

@@ -12,8 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkern._errors import ArgumentError
-
-Shape = tuple[int, ...]
+from jaxkern._types import Shape
 
 
 class BadValue(ArgumentError, ValueError):

@@ -14,8 +14,9 @@ from jaxkern._launch.launch import Launch
 from jaxkern._launch.primitive import launch_p
 from jaxkern._target.device import Device
 from jaxkern._target.limits import Geometry
+from jaxkern._types import Shape
 from jaxkern.fft import _source
-from jaxkern.fft._spec import Shape, Spec
+from jaxkern.fft._spec import Spec
 from jaxkern.fft._transform import Callback, Transform
 
 _THREADS = 256

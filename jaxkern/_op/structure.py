@@ -17,7 +17,7 @@ from jaxkern._op.leaves import Leaves, is_inexact
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class Structure:
     """A pytree of array types, with a name for each leaf."""
 
     tree: Any
@@ -25,7 +25,7 @@ class Layout:
     names: Sequence[str]
 
     @classmethod
-    def of(cls, tree: Any, avals: Sequence[Any], name: str) -> Layout:
+    def of(cls, tree: Any, avals: Sequence[Any], name: str) -> Structure:
         """Names the leaves by their paths under `name`."""
         paths = jax.tree.leaves_with_path(tree.unflatten(range(len(avals))))
         return cls(tree, avals, [name + jax.tree_util.keystr(path) for path, _ in paths])
