@@ -6,7 +6,7 @@ import importlib as _importlib
 
 _EXPORTS = {
     "_call.registry": ["export_checks", "register"],
-    "_cupy.convert": ["from_cupy"],
+    "_cupy": ["from_cupy"],
     "_elementwise": ["elementwise"],
     "_errors": ["ArgumentError", "CompileError", "Error", "LaunchError", "ToolchainError"],
     "_kernel": ["DeviceFunction", "Kernel", "ctype"],

@@ -6,7 +6,7 @@ from jaxkern._arguments.markers import scratch as scratch
 from jaxkern._arguments.markers import tensor_map as tensor_map
 from jaxkern._call.registry import export_checks as export_checks
 from jaxkern._call.registry import register as register
-from jaxkern._cupy.convert import from_cupy as from_cupy
+from jaxkern._cupy import from_cupy as from_cupy
 from jaxkern._elementwise import elementwise as elementwise
 from jaxkern._errors import ArgumentError as ArgumentError
 from jaxkern._errors import CompileError as CompileError

@@ -16,10 +16,9 @@ from jaxkern._compile.base import Compiled, DType, Function
 from jaxkern._errors import ArgumentError, CompileError
 from jaxkern._launch.call import Dispatcher, call
 from jaxkern._target import attributes, driver, limits
-from jaxkern._target.attributes import Attributes, Settings
+from jaxkern._target.attributes import Attributes, Settings, resources
 from jaxkern._target.device import device
 from jaxkern._target.driver import LoadedKernel
-from jaxkern._target.resources import resources
 from jaxkern._types import Parameter
 
 Sizes = int | Sequence[int]

@@ -15,7 +15,7 @@ from test_porting import EXTENSION
 import jaxkern as jk
 from jaxkern._compile.base import ArrayHint
 from jaxkern._compile.unit import from_text
-from jaxkern._source.text import decode, normalize
+from jaxkern._source.files import decode, normalize
 from jaxkern._source.tokens import split, tokenize
 
 ROUNDS = int(os.environ.get("JAXKERN_FUZZ_ROUNDS", "300"))

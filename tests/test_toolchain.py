@@ -52,7 +52,7 @@ def test_headers_and_ptxas_are_those_of_nvrtcs_version(search, tmp_path):
     )
     assert toolkit.headers().folders == (f"{tmp_path}/same/include",)
     assert toolkit.program("ptxas") == f"{tmp_path}/same/bin/ptxas"
-    assert "nvidia-cuda-cccl" in str(toolkit.report()["headers"])
+    assert "nvidia-cuda-cccl" in str(toolkit.missing_header("cub/cub.cuh"))
 
 
 def test_missing_headers_are_needed_only_by_sources_that_include_them(search, tmp_path):

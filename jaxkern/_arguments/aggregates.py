@@ -3,20 +3,25 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+import math
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
 
-from jaxkern._arguments import accessors, scalars
-from jaxkern._arguments.arrays import Mismatch, describe, is_array, is_key
+from jaxkern._arguments import scalars
+from jaxkern._arguments.arrays import Mismatch, describe, is_array, is_key, storage
 from jaxkern._arguments.fields import as_fields
-from jaxkern._types import CType, Field, Kind
+from jaxkern._arguments.markers import Const, InOut, Out
+from jaxkern._types import CType, Field, Kind, Shape
 
 Warn = Callable[[str], None]
 
 _COMPLEX_LANES = {"real": "x", "re": "x", "imag": "y", "im": "y"}
+
+_ACCESSOR_FIELDS = {"data_": Kind.POINTER, "sizes_": Kind.ARRAY, "strides_": Kind.ARRAY}
 
 
 def members(ctype: CType, value: Any, warn: Warn) -> list[tuple[Field, Any]]:
@@ -28,8 +33,8 @@ def members(ctype: CType, value: Any, warn: Warn) -> list[tuple[Field, Any]]:
             "Pass a dict, a NamedTuple or a dataclass of its fields."
         )
     _check_names(ctype, list(given), [field.name for field in ctype.fields])
-    if accessors.is_accessor(ctype):
-        given = accessors.completed(ctype, given, warn)
+    if _is_accessor(ctype):
+        given = _with_sizes(ctype, given, warn)
     fields = [field for field in ctype.fields if field.name in given]
     for field, following in itertools.pairwise(fields):
         if following.bits.start < field.bits.stop:
@@ -101,3 +106,76 @@ def concrete(value: Any, ctype: CType) -> Any:
             "static_argnames, or make it a pointer or a scalar parameter of its own."
         )
     return np.asarray(value)
+
+
+def _is_accessor(ctype: CType) -> bool:
+    """Whether it has the fields of PyTorch's packed accessor, as a copy or a subclass does too."""
+    kinds = {field.name: field.ctype.kind for field in ctype.fields}
+    return _ACCESSOR_FIELDS.items() <= kinds.items()
+
+
+def _with_sizes(ctype: CType, given: Mapping[str, Any], warn: Warn) -> Mapping[str, Any]:
+    """An accessor's fields. Sizes and strides that are left out come from the array."""
+    types = {field.name: field.ctype for field in ctype.fields}
+    rank, shape = types["sizes_"].count, _shape(given.get("data_"), types["data_"])
+    try:
+        known = {
+            k: tuple(map(operator.index, given[k])) for k in ("sizes_", "strides_") if k in given
+        }
+    except TypeError:
+        return given  # Packing will say what is wrong, here and below.
+    if shape is None or any(len(values) != rank for values in known.values()):
+        return given
+    if len(shape) != rank and rank == 1:
+        shape = (math.prod(shape),)
+    elif len(shape) == rank + 1 and shape[-1] == 1:
+        shape = shape[:-1]
+    got = f"is an accessor of rank {rank} over an array of shape {shape}"
+    if "sizes_" not in known and len(shape) != rank:
+        problem = f"{got}, and has no `sizes_`.\nGive them, or reshape the array."
+        if not known:
+            raise Mismatch(problem)
+        warn(problem)
+        return given
+    sizes = known.get("sizes_", shape)
+    strides = known.get("strides_") or _strides(sizes, shape, got, warn)
+    steps = [(size - 1) * stride for size, stride in zip(sizes, strides, strict=True)]
+    if "sizes_" in known and all(sizes) and (min(steps) < 0 or sum(steps) >= math.prod(shape)):
+        warn(
+            f"{got}, but its sizes {sizes} and strides {strides} reach outside that.\n"
+            "Leave both out, to have the array's own."
+        )
+    return {**given, "sizes_": sizes, "strides_": strides}
+
+
+def _shape(data: Any, pointer: CType) -> Shape | None:
+    """That of the array, counted in what the pointer points to, such as whole float4s."""
+    array = data.array if isinstance(data, Const | InOut) else data
+    if not (is_array(array) or isinstance(array, Out)) or pointer.element is None:
+        return None
+    element = pointer.element
+    if (dtype := element.dtype if array.dtype is None else array.dtype) is None:
+        return None
+    shape, dtype = storage(array.shape, dtype)
+    lanes = element.size // dtype.itemsize
+    if element.kind is Kind.SCALAR or lanes <= 1 or not shape:
+        return shape
+    if shape[-1] % lanes:
+        return (math.prod(shape) // lanes,)
+    return (*shape[:-1], shape[-1] // lanes)
+
+
+def _strides(sizes: Shape, shape: Shape, got: str, warn: Warn) -> Shape:
+    """Those of a corner of the array, or else of the array reshaped to `sizes`."""
+    if len(sizes) == len(shape) and all(map(operator.le, sizes, shape)):
+        return _row_major(shape)
+    if math.prod(sizes) == math.prod(shape) and len(sizes) == len(shape):
+        warn(
+            f"{got}, but has the sizes {sizes}, so it will see the array reshaped and not "
+            "transposed.\nGive `strides_` to say which is meant."
+        )
+    return _row_major(sizes)
+
+
+def _row_major(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

@@ -1,10 +1,10 @@
-"""Which arrays a pointer takes."""
+"""Which arrays a pointer, or a `__constant__` or `__device__` variable, takes."""
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -12,7 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkern._errors import ArgumentError
-from jaxkern._types import CType, Kind
+from jaxkern._types import CType, DeviceVariable, Kind
 
 
 class Mismatch(Exception):
@@ -38,6 +38,12 @@ def is_array(value: Any) -> bool:
 
 def is_key(dtype: Any) -> bool:
     return not isinstance(dtype, np.dtype) and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
+
+
+def without_keys(array: Any) -> Any:
+    """The data of an array of PRNG keys, or anything else as it is."""
+    has_keys = isinstance(array, jax.Array) and is_key(array.dtype)
+    return jax.random.key_data(array) if has_keys else array
 
 
 def describe(value: Any) -> str:
@@ -180,3 +186,34 @@ def _is_storable(dtype: np.dtype) -> bool:
 def needs_x64(dtype: np.dtype) -> bool:
     """Whether JAX would narrow it."""
     return jax.dtypes.canonicalize_dtype(dtype) != dtype
+
+
+def for_variable(variable: DeviceVariable, value: Any, warn: Callable[[str], None]) -> Any:
+    """The array to copy to a module's variable, or None for numbers, which must be packed."""
+    ctype, element = variable.ctype, innermost(variable.ctype)
+    if ctype.const or element.const:
+        raise Mismatch(
+            "is const, so the compiler has folded its value into the code.\n"
+            "Remove const or constexpr from its declaration."
+        )
+    check_pointee(ctype, value, "is")
+    if isinstance(value, np.generic) and element.dtype is None:
+        value = np.asarray(value)
+    if not is_array(value):
+        if element.dtype is not None:
+            return None
+        raise Mismatch(
+            f"is {ctype.name}, but got {describe(value)}.\nPass its {ctype.size} bytes as an array."
+        )
+    spec = storage(value.shape, value.dtype)
+    if (nbytes := math.prod(spec.shape) * spec.dtype.itemsize) != ctype.size:
+        raise Mismatch(
+            f"is {ctype.name}, of {ctype.size} bytes, but got {describe(value)}, of "
+            f"{nbytes}.\nPass an array of exactly its size and type."
+        )
+    check_elements(ctype, spec, "Pass an array of {}.", "is")
+    if problem := misreading(ctype, spec, "is"):
+        warn(problem)
+    if isinstance(value, np.ndarray) and needs_x64(spec.dtype):
+        return np.frombuffer(value.tobytes(), np.uint8)  # JAX would narrow it, but not its bytes.
+    return value

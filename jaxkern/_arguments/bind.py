@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern._arguments import aggregates, arrays, poison, rounding, scalars, symbols, tensor_maps
+from jaxkern._arguments import aggregates, arrays, rounding, scalars, tensor_maps
 from jaxkern._arguments.arrays import Mismatch, describe, is_array
 from jaxkern._arguments.binding import Binding, Buffer, Descriptor, Role, Scalar, Slot, Symbol
 from jaxkern._arguments.fields import by_position
@@ -94,7 +94,7 @@ class Binder:
     def add_symbol(self, variable: DeviceVariable, value: Any) -> None:
         place = _Place(-1, variable.name, nested=True)
         try:
-            array = symbols.as_array(variable, value, functools.partial(self._warn, place))
+            array = arrays.for_variable(variable, value, functools.partial(self._warn, place))
             if array is None:
                 packer = Binder(self._title)
                 packer._parameters.append(bytearray(variable.ctype.size))
@@ -296,13 +296,13 @@ class Binder:
                 )
             dtype = jnp.dtype(default)
         role = Role.OUTPUT if out.returned else Role.SCRATCH
-        filled = out.fill is not None or poison.enabled.value
+        filled = out.fill is not None or scalars.poisoning.value
         cast = f"Name the dtype: jk.{'out' if out.returned else 'scratch'}(like, jnp.{{}})."
         buffer = self._add(place, role, pointee, out.shape, dtype, filled, cast)
         if out.fill is not None:
             self.operands.append(scalars.fill(out.fill, self._buffers[buffer]))
         elif filled:
-            self.operands.append(poison.value(self._buffers[buffer].dtype))
+            self.operands.append(scalars.poison_value(self._buffers[buffer].dtype))
         return buffer
 
     def _add(

@@ -1,4 +1,4 @@
-"""Which numbers a scalar parameter takes, and their bytes."""
+"""Which numbers a scalar parameter or an output's fill takes, and their bytes."""
 
 from __future__ import annotations
 
@@ -15,6 +15,14 @@ import numpy as np
 from jaxkern._arguments.arrays import Mismatch, describe, is_array, is_key
 from jaxkern._arguments.binding import Buffer
 from jaxkern._types import CType
+
+NAN, HIGH, LOW = 1, 2, 3
+"""The kinds of poison. What differs between them was not written: NaN alone may be a right answer,
+and vanishes in a maximum."""
+
+poisoning = jax.make_user_context(default_value=0)
+"""A context that holds the kind, or 0, and is read while tracing. It fills the outputs that have no
+fill, so that what a kernel misses shows."""
 
 
 def as_number(value: Any) -> bool | int | float | complex | None:
@@ -156,3 +164,16 @@ def _extremes(array: np.ndarray, dtype: np.dtype) -> list[Any]:
         return [array.min(), array.max()]
     parts = np.abs(np.concatenate([array.real, array.imag], axis=None).astype(np.float64))
     return [parts.max(initial=1, where=np.isfinite(parts))]
+
+
+def poison_value(dtype: np.dtype) -> np.ndarray:
+    """NaN, or an unlikely number where the dtype has none; or else a high or a low number."""
+    kind = poisoning.value
+    if jnp.issubdtype(dtype, jnp.bool_):
+        return np.array(kind != HIGH)
+    if jnp.issubdtype(dtype, jnp.integer):
+        limits = jnp.iinfo(dtype)
+        choices = {NAN: limits.max // 11 * 7 + 1, HIGH: limits.max - 1, LOW: limits.min + 1}
+        return np.array(choices[kind], dtype)
+    largest = min(float(jnp.finfo(dtype).max), 1e30)
+    return np.array({NAN: np.nan, HIGH: largest, LOW: -largest}[kind]).astype(dtype)

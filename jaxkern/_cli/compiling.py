@@ -97,14 +97,13 @@ def whole(
     for found in list(program.pruner.dropped):
         if found.is_instantiation and found.is_kernel and found.name in map(_last, others):
             del program.pruner.dropped[found]
-    result = program.run(expressions, ["TileIR"] if tiled else ["PTX", "CUBIN"])
-    if not result.ok:
-        raise program.failure(result, f"compile {unit.source.tree.main.label}")
+    outputs = ["TileIR"] if tiled else ["PTX", "CUBIN"]
+    result = program.require(f"compile {unit.source.tree.main.label}", expressions, outputs)
     if log := program.log(result):
         print(log, file=sys.stderr)
     if assembler:
         return tile.assemble(assembler, result.outputs["TileIR"], arch, tiled[0])[0]
-    ptx = probe.strip(result.outputs["PTX"].rstrip(b"\0").decode(errors="replace"))
+    ptx = probe.strip(result.ptx)
     if ".entry" not in ptx:
         raise CompileError(
             f"{unit.source.tree.main.label} gives no kernel.\n"

@@ -57,8 +57,9 @@ def _checks() -> Iterator[tuple[str, Check, bool]]:
     for package in _PACKAGES:
         yield package, functools.partial(_installed, package), True
     yield "extension", lambda: registry.native().__file__, True
-    for name, found in toolkit.report().items():
-        yield name, functools.partial(_reported, found), True
+    yield "NVRTC", lambda: "{0.version[0]}.{0.version[1]} at {0.path}".format(toolkit.nvrtc()), True
+    yield "headers", _headers, True
+    yield "ptxas", lambda: toolkit.program("ptxas"), True
     yield "Tile", tile.assembler, False
     yield "cuFFT", _cufft, False
     yield "driver", _driver, False
@@ -73,10 +74,10 @@ def _installed(package: str) -> str:
     return found
 
 
-def _reported(found: str | ToolchainError) -> str:
-    if isinstance(found, ToolchainError):
-        raise found
-    return found
+def _headers() -> str:
+    if error := toolkit.missing_header("cuda_fp16.h, crt/mma.h or cuda/std/*"):
+        raise error
+    return ", ".join(toolkit.headers().folders)
 
 
 def _cufft() -> str:
@@ -108,13 +109,8 @@ def _driver() -> str:
 
 def _capability() -> int:
     """That of the first GPU, which JAX may have failed to start."""
-    gpu, names = driver.call("cuDeviceGet", 0), driver.api().CUdevice_attribute
     major, minor = (
-        driver.call("cuDeviceGetAttribute", which, gpu)
-        for which in (
-            names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
-            names.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
-        )
+        driver.device_attribute(f"COMPUTE_CAPABILITY_{n}", 0) for n in ("MAJOR", "MINOR")
     )
     return 10 * major + minor
 

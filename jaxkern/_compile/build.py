@@ -49,7 +49,7 @@ def _build(
             result, f"compile {expression}", [*_advise(program, result, expression)]
         )
     symbol, types, *answers = result.names
-    ptx, sources = _relocated(program, probe.strip(_text(result)))
+    ptx, sources = _relocated(program, probe.strip(result.ptx))
     check_defined(program, ptx, {target: symbol}, filled=answers[::2])
     return Compiled(
         name=expression,
@@ -83,7 +83,7 @@ def check_defined(
     if program.source.flags.is_relocatable and "extern" in program.scan.stream.texts:
         # Without this option, the compiler takes an extern variable for one that is zero.
         result = program.run(list(kernels), ["PTX"], ["--relocatable-device-code=true"])
-        ptx = _text(result) if result.ok else ptx
+        ptx = result.ptx if result.ok else ptx
     if ".extern" in ptx:
         undefined.check(ptx, list(kernels.values()), program.how_to_define(), filled)
 
@@ -92,11 +92,10 @@ def tile_kernel(source: Source, arch: str, name: str, expression: str) -> Compil
     """As `kernel`, for a `__tile_global__` function. It has no PTX."""
     assembler = tile.assembler(f"The Tile kernel {name}")
     program = SourceProgram(source, arch, expression)
+    questions = [expression, probe.function_types(expression)]
 
     def make() -> bytes:
-        result = program.run([expression, probe.function_types(expression)], ["TileIR"])
-        if not result.ok:
-            raise program.failure(result, f"compile {expression}")
+        result = program.require(f"compile {expression}", questions, ["TileIR"])
         symbol, answer = result.names
         cubin, warnings = None, ""
         if not arch.startswith("compute"):
@@ -108,10 +107,6 @@ def tile_kernel(source: Source, arch: str, name: str, expression: str) -> Compil
         )
 
     return storage.loads(program.cached(expression, "kernel", make, tile.identity(assembler)))
-
-
-def _text(result: nvrtc.Attempt) -> str:
-    return result.outputs["PTX"].rstrip(b"\0").decode(errors="replace")
 
 
 def _relocated(program: SourceProgram, ptx: str) -> tuple[str, tuple[tuple[str, str], ...]]:
@@ -184,10 +179,7 @@ def evaluate(source: Source, arch: str, expression: str) -> bool | int | float:
 
 def _ask(program: SourceProgram, label: str, question: str, what: str) -> str:
     def answer() -> bytes:
-        result = program.run([question], [])
-        if not result.ok:
-            raise program.failure(result, what)
-        return result.names[0].encode()
+        return program.require(what, [question], []).names[0].encode()
 
     return program.cached(label, "answer", answer, question).decode()
 
@@ -197,9 +189,8 @@ def lto_ir(source: Source, arch: str) -> bytes:
     program = SourceProgram(source, arch, source.after)
 
     def make() -> bytes:
-        result = program.run([], ["LTOIR"], ["--dlink-time-opt", "--relocatable-device-code=true"])
-        if not result.ok:
-            raise program.failure(result, "compile the device functions")
+        options = ["--dlink-time-opt", "--relocatable-device-code=true"]
+        result = program.require("compile the device functions", [], ["LTOIR"], options)
         return result.outputs["LTOIR"]
 
     return program.cached("functions", "ltoir", make)

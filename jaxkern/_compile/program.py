@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from jaxkern._compile import diagnostics, hints, probe
+from jaxkern._compile import diagnostics, probe
 from jaxkern._compile.diagnostics import Diagnostic, Teller
 from jaxkern._compile.source import Source, configures_headers
 from jaxkern._errors import CompileError
@@ -112,6 +112,12 @@ class SourceProgram:
                 f"{match[1]} is given in defines or options, but the source defines it again, and "
                 f"its own value would hold. Put its #define between #ifndef {match[1]} and #endif."
             )
+        return result
+
+    def require(self, what: str, *request: Sequence[str]) -> nvrtc.Attempt:
+        """As `run`, but a failure raises, saying that it cannot do `what`."""
+        if not (result := self.run(*request)).ok:
+            raise self.failure(result, what)
         return result
 
     def _learn(self, log: str) -> bool:
@@ -222,7 +228,7 @@ class SourceProgram:
             return unresolved
         log = re.sub(f'(?<="){includes.PREFIX}', "", result.log)
         errors = errors_in(log) or diagnostics.parse(log)
-        header = hints.missing_include(errors)
+        header = diagnostics.missing_include(errors)
         if header and (missing := toolkit.missing_header(header)):
             return missing
         if "cuda::tiles" in result.log and (old := tile.too_old()):
@@ -231,7 +237,7 @@ class SourceProgram:
         errors = [e for e in errors if not is_in_request(e)] or errors[:1]
         main = self.scan.tree.main
         teller = Teller(self.includes.files, None if main.label else main, self.source.origin)
-        advice = [*hints.advise(errors, self.scan, self.pruner, teller, self.arch), *advice]
+        advice = [*diagnostics.advise(errors, self.scan, self.pruner, teller, self.arch), *advice]
         return CompileError(
             "\n".join([f"Cannot {what} for {self.arch}.", teller.tell_errors(errors), *advice])
         )

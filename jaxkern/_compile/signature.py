@@ -10,7 +10,6 @@ from jaxkern._compile import probe
 from jaxkern._compile.program import SourceProgram
 from jaxkern._errors import CompileError
 from jaxkern._source.declarations import Category
-from jaxkern._toolchain import nvrtc
 from jaxkern._types import CType, Kind, Parameter
 
 _DEBUG = ["--device-debug"]
@@ -33,7 +32,7 @@ def parameters(
     if not result.ok:
         raise program.failure(result, f"compile {expression} with debug information")
     described = dwarf.parameters(
-        _ptx(result), result.names[0], lambda paths: _underlying(program, expression, paths)
+        result.ptx, result.names[0], lambda paths: _underlying(program, expression, paths)
     )
     if [ctype.size for _, ctype in described] != [ctype.size for ctype in types]:
         raise CompileError(
@@ -60,7 +59,7 @@ def variable_type(program: SourceProgram, name: str, answer: str) -> CType:
     from jaxkern._compile import dwarf
 
     result = program.run([f"&{name}"], ["PTX"], _DEBUG)
-    described = dwarf.variable(_ptx(result), result.names[0]) if result.ok else None
+    described = dwarf.variable(result.ptx, result.names[0]) if result.ok else None
     return ctype if described is None else _merged(ctype, described)
 
 
@@ -90,10 +89,6 @@ def _lost_constructor(program: SourceProgram, ctype: CType) -> bool:
             if each.kind is Kind.ARRAY and each.element:
                 queue.append(each.element)
     return False
-
-
-def _ptx(result: nvrtc.Attempt) -> str:
-    return result.outputs["PTX"].rstrip(b"\0").decode(errors="replace")
 
 
 def _extended(program: SourceProgram, text: str) -> SourceProgram:
@@ -127,7 +122,7 @@ def _initial(program: SourceProgram, expression: str, index: int, ctype: CType) 
     result = _extended(program, "").run([kernel], ["PTX"])
     if not result.ok:
         return None
-    body = _ptx(result).partition(f".entry {result.names[0]}(")[2].partition("\n}")[0]
+    body = result.ptx.partition(f".entry {result.names[0]}(")[2].partition("\n}")[0]
     constants = dict(re.findall(r"mov\.[bus]32\s+(%\w+), (-?\d+);", body))
     words = [constants.get(register) for register in re.findall(r"__jk_word (%\w+)", body)]
     if len(words) != -(-ctype.size // 4) or None in words or re.search(r"\bbra\b", body):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import math
 import numbers
 import os
@@ -13,10 +14,9 @@ from typing import Any
 from jaxkern._compile import dtypes
 from jaxkern._compile.diagnostics import PythonLine
 from jaxkern._errors import ArgumentError
-from jaxkern._source.files import SourceFile, Tree
+from jaxkern._source.files import SourceFile, Tree, normalize
 from jaxkern._source.scan import Scan
 from jaxkern._source.standard import PLATFORM_MACROS
-from jaxkern._source.text import normalize
 from jaxkern._toolchain import toolkit
 from jaxkern._toolchain.flags import Flags
 
@@ -27,21 +27,17 @@ Defines = dict[str, str | None]
 _CONFIGURING = r"__CUDA|__NV|_?CCCL|_CG_|NDEBUG$|CUB_|THRUST_|_?LIBCUDACXX_|CUDA_NO_"
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class Source:
     """All that decides a compilation but the target. `before` and `after` surround the text."""
 
-    def __init__(
-        self,
-        tree: Tree,
-        flags: Flags,
-        macros: Defines,
-        origin: PythonLine | None,
-        before: str = "",
-        after: str = "",
-    ) -> None:
-        self.tree, self.flags, self.macros, self.origin = tree, flags, macros, origin
-        self.before, self.after = before, after
-        self._scans: dict[str, Scan] = {}
+    tree: Tree
+    flags: Flags
+    macros: Defines
+    origin: PythonLine | None
+    before: str = ""
+    after: str = ""
+    _scans: dict[str, Scan] = dataclasses.field(default_factory=dict, init=False)
 
     def scan(self, arch: str) -> Scan:
         """The declarations for `arch`. A source that does not ask for the target is read once."""

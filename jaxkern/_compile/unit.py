@@ -8,6 +8,7 @@ import os
 import re
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 
 from jaxkern._compile import build, templates
 from jaxkern._compile.base import Compiled, DType, Function, Hint, Unit, lookup
@@ -34,15 +35,7 @@ _BINARIES = {b"\x7fELF": "a cubin or a host's binary", b"\x50\xed\x55\xba": "a f
 _FOR_LOAD = "Give a cubin, a fatbin or PTX to jk.load."
 
 
-def from_text(
-    text: object,
-    *,
-    defines: object = None,
-    options: object = (),
-    include_dirs: object = (),
-    headers: object = None,
-    origin: PythonLine | None = None,
-) -> SourceUnit:
+def from_text(text: object, *, origin: PythonLine | None = None, **settings: object) -> SourceUnit:
     """The unit of a string, which the Python file and line `origin` gave."""
     if not isinstance(text, str):
         raise ArgumentError(
@@ -53,25 +46,10 @@ def from_text(
         raise ArgumentError(
             f"{text!r} is a file's name, not CUDA C++. Use Module.from_file or jk.load."
         )
-    return _unit(
-        lambda: _source_text(text, "The text"),
-        None,
-        defines,
-        options,
-        include_dirs,
-        headers,
-        origin,
-    )
+    return _unit(lambda: _source_text(text, "The text"), None, origin, **settings)
 
 
-def from_file(
-    path: object,
-    *,
-    defines: object = None,
-    options: object = (),
-    include_dirs: object = (),
-    headers: object = None,
-) -> SourceUnit:
+def from_file(path: object, **settings: object) -> SourceUnit:
     """The unit of a file. It and its headers are read now."""
     if not isinstance(path, str | os.PathLike):
         raise ArgumentError(f"The path must be a str or a Path, got {type(path).__name__}.")
@@ -79,9 +57,7 @@ def from_file(
     if not os.path.isfile(full):
         problem = "is a folder" if os.path.isdir(full) else "does not exist"
         raise MissingFileError(f"{full:.300} {problem}. Give the path of a .cu or .cuh file.")
-    return _unit(
-        lambda: _source_text(_read(full), full), full, defines, options, include_dirs, headers, None
-    )
+    return _unit(lambda: _source_text(_read(full), full), full, None, **settings)
 
 
 def _read(path: str) -> str:
@@ -100,11 +76,11 @@ def _source_text(text: str, label: str) -> str:
 def _unit(
     read: Callable[[], str],
     path: str | None,
-    defines: object,
-    options: object,
-    include_dirs: object,
-    headers: object,
     origin: PythonLine | None,
+    defines: object = None,
+    options: object = (),
+    include_dirs: object = (),
+    headers: object = None,
 ) -> SourceUnit:
     macros, texts = checked_macros(defines), checked_headers(headers)
     words = checked_strings("options", options)
@@ -166,26 +142,19 @@ class SourceUnit(Unit):
 
     def define(self, macros: Mapping[str, object]) -> SourceUnit:
         more = checked_macros(macros)
-        return self._variant(
-            lambda s: Source(s.tree, s.flags, s.macros | more, s.origin, s.before, s.after)
-        )
+        return self._variant(lambda s: replace(s, macros=s.macros | more))
 
     def surround(self, before: str = "", after: str = "") -> SourceUnit:
         """The unit with more text ahead of its source and behind it. Line numbers stay."""
         return self._variant(
-            lambda s: Source(
-                s.tree, s.flags, s.macros, s.origin, f"{before}\n{s.before}", f"{s.after}\n{after}"
-            )
+            lambda s: replace(s, before=f"{before}\n{s.before}", after=f"{s.after}\n{after}")
         )
 
     def with_nvrtc_options(self, *options: str) -> SourceUnit:
         """The unit with options for NVRTC alone. Headers that they let it find are not scanned."""
-
-        def change(s: Source) -> Source:
-            flags = s.flags._replace(nvrtc=(*s.flags.nvrtc, *options))
-            return Source(s.tree, flags, s.macros, s.origin, s.before, s.after)
-
-        return self._variant(change)
+        return self._variant(
+            lambda s: replace(s, flags=s.flags._replace(nvrtc=(*s.flags.nvrtc, *options)))
+        )
 
     def _variant(self, change: Callable[[Source], Source]) -> SourceUnit:
         return SourceUnit(lambda: change(self.source))

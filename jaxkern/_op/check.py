@@ -11,11 +11,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern._arguments import poison
+from jaxkern._arguments import scalars
 from jaxkern._errors import ArgumentError
 from jaxkern._launch.origins import Origin
 from jaxkern._op import call as calls
-from jaxkern._op import differences, unwritten
+from jaxkern._op import compare, unwritten
 from jaxkern._op.call import OpCall
 from jaxkern._op.compare import Tolerance, difference, epsilon, wide
 from jaxkern._op.definition import Definition
@@ -43,7 +43,7 @@ def _check(definition: Definition, arguments: list[calls.Argument], tolerance: T
     leaves = jax.tree.leaves(calls.traced(arguments))
     if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
         raise ArgumentError(f"{definition.name}.check needs concrete arrays: call it outside jit.")
-    with options.options(use_reference=False), poison.enabled(poison.NAN):
+    with options.options(use_reference=False), scalars.poisoning(scalars.NAN):
         call = OpCall(definition.name, arguments)
         checker = _Checker(definition, call, [jnp.asarray(x) for x in leaves], tolerance)
         checker.values()
@@ -99,7 +99,7 @@ class _Checker:
 
     def _forward(self, rules: Rules, index: int) -> None:
         origin, leaf = Origin(self.call.name, "JVP rule"), self.leaves[index]
-        direction = _like(self._direction(leaf), leaf)
+        direction = compare.like(self._direction(leaf), leaf)
 
         def jvp(function: Callable[[Leaves], Leaves]) -> Callable[[Leaves], Any]:
             def run(xs: Leaves, tangent: jax.Array) -> tuple[Leaves, Leaves]:
@@ -189,7 +189,7 @@ class _Checker:
 
     def _probes(self, leaf: jax.Array) -> Iterator[tuple[str, np.ndarray, float]]:
         """Single elements, which say where a fault is, then directions that move all of them."""
-        scales = differences.scales(wide(leaf))
+        scales = compare.scales(wide(leaf))
         picks = [0, leaf.size - 1, *self.random.integers(leaf.size, size=4)]
         for flat in range(leaf.size) if leaf.size <= 8 else picks:
             index = np.unravel_index(flat, leaf.shape)
@@ -199,25 +199,25 @@ class _Checker:
         for _ in range(2):
             yield "along a random direction", self._direction(leaf), 1.0
 
-    def _slopes(self, index: int, direction: np.ndarray) -> list[differences.Slope]:
+    def _slopes(self, index: int, direction: np.ndarray) -> list[compare.Slope]:
         leaf = self.leaves[index]
         start, function = wide(leaf), _varying(self._op, self.leaves, index)
 
         def moved(step: float) -> list[np.ndarray]:
-            outs = function(_like(start + step * direction, leaf))
+            outs = function(compare.like(start + step * direction, leaf))
             return [wide(outs[i]) for i in self.floats]
 
-        return differences.slopes(moved, epsilon(leaf.dtype, *(out.dtype for out in self.outs)))
+        return compare.slopes(moved, epsilon(leaf.dtype, *(out.dtype for out in self.outs)))
 
     def _direction(self, leaf: jax.Array) -> np.ndarray:
-        return self._signs(leaf) * differences.scales(wide(leaf))
+        return self._signs(leaf) * compare.scales(wide(leaf))
 
     def _cotangent(self, out: jax.Array) -> jax.Array:
-        return _like(self._signs(out) * self.random.uniform(0.5, 1.5, out.shape), out)
+        return compare.like(self._signs(out) * self.random.uniform(0.5, 1.5, out.shape), out)
 
-    def _signs(self, like: jax.Array) -> np.ndarray:
-        real, imaginary = self.random.choice([-1.0, 1.0], (2, *like.shape))
-        return real + 1j * imaginary if jnp.iscomplexobj(like) else real
+    def _signs(self, x: jax.Array) -> np.ndarray:
+        real, imaginary = self.random.choice([-1.0, 1.0], (2, *x.shape))
+        return real + 1j * imaginary if jnp.iscomplexobj(x) else real
 
     def _op(self, leaves: Leaves) -> Leaves:
         return jax.tree.leaves(self.jitted(leaves))
@@ -258,7 +258,7 @@ class _Checker:
         errors = [_ROUNDINGS * _unit(x) * self._signs(x) for x in self.leaves]
         for sign in (1, -1):
             yield [
-                _like(wide(x) * (1 + sign * error), x) if is_inexact(x) else x
+                compare.like(wide(x) * (1 + sign * error), x) if is_inexact(x) else x
                 for x, error in zip(self.leaves, errors, strict=True)
             ]
 
@@ -291,10 +291,3 @@ def _varying(function: Callable[[Leaves], Leaves], leaves: Leaves, index: int) -
 
 def _stack(first: Leaves, second: Leaves) -> Leaves:
     return [jnp.stack(pair) for pair in zip(first, second, strict=True)]
-
-
-def _like(values: np.ndarray, array: jax.Array) -> jax.Array:
-    """The values with the dtype and the place of `array`."""
-    with np.errstate(over="ignore"):
-        values = np.asarray(values).astype(array.dtype)
-    return jax.device_put(values, array.sharding if array.committed else None)

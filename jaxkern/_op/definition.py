@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import inspect
-from typing import Any
+import types
+from collections.abc import Iterable
+from typing import Any, NoReturn
 
 import jax
 
 from jaxkern._call.meshes import make_varying
+from jaxkern._errors import Error
 from jaxkern._op import call as calls
-from jaxkern._op import closures
 from jaxkern._op.call import Argument, OpCall
 from jaxkern._op.derivatives import Operation, Rules, UserFunction
 from jaxkern._op.leaves import Leaves
@@ -65,5 +68,41 @@ class Definition:
             )
         leaves = make_varying(leaves)
         operation = Operation(self.function, self.rules, call, leaves)
-        closed_over = closures.constant(operation.body.take_tracers(), self.name)
+        closed_over = _constant(operation.body.take_tracers(), self.name)
         return operation.outputs.tree.unflatten(operation([*leaves, *closed_over]))
+
+
+def hold_tracers(functions: Iterable[Any]) -> bool:
+    """Whether a traced value is in reach of the closures of an op made in a transformation."""
+    queue, seen = list(functions), set()
+    for item in queue:
+        if isinstance(item, jax.core.Tracer):
+            return True
+        if id(item) not in seen:
+            seen.add(id(item))
+            # A cell may be empty, and a dict may have keys that JAX cannot sort.
+            for held in _held(item):
+                with contextlib.suppress(ValueError, TypeError):
+                    queue += jax.tree.leaves(held.cell_contents)
+    return False
+
+
+def _held(item: Any) -> Iterable[types.CellType]:
+    if isinstance(item, functools.partial):
+        return [types.CellType((item.func, item.args, item.keywords))]
+    return item.__closure__ or () if isinstance(item, types.FunctionType) else ()
+
+
+def _constant(closed_over: Leaves, name: str) -> Leaves:
+    """Refuses to differentiate in values that the op's rules know nothing of."""
+
+    def refuse(*_: Any) -> NoReturn:
+        raise Error(
+            f"op `{name}` is differentiated with respect to a value that it closes over, "
+            "but its rules cover only its arguments.\n"
+            "  Pass the value as an argument, or apply jax.lax.stop_gradient to it."
+        )
+
+    identity = jax.custom_jvp(lambda xs: xs)
+    identity.defjvp(refuse)
+    return identity(closed_over) if closed_over else []

@@ -17,6 +17,7 @@ from jaxkern._op.form import LinearForm, SlotFunction
 from jaxkern._op.identities import either, tied
 from jaxkern._op.leaves import (
     Leaves,
+    Staged,
     instantiate,
     is_inexact,
     present,
@@ -26,7 +27,6 @@ from jaxkern._op.leaves import (
     tangent_avals,
     transpose,
 )
-from jaxkern._op.staged import Staged
 from jaxkern._op.structure import Structure, describe, pair
 
 UserFunction = Callable[..., Any]

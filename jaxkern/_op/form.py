@@ -26,6 +26,7 @@ from jax.interpreters import ad, batching, mlir
 from jaxkern._errors import Error
 from jaxkern._op.leaves import (
     Leaves,
+    Staged,
     instantiate,
     is_inexact,
     present,
@@ -34,7 +35,6 @@ from jaxkern._op.leaves import (
     tangent_avals,
     transpose,
 )
-from jaxkern._op.staged import Staged
 
 SlotFunction = Callable[[Leaves, list[Leaves]], Leaves]
 """Takes the fixed arrays and all slots, its own being all None."""

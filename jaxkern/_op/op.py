@@ -13,8 +13,8 @@ import jax
 from jax.extend import core
 
 from jaxkern._errors import ArgumentError, Error
-from jaxkern._op import closures, whole
-from jaxkern._op.definition import Definition
+from jaxkern._op import whole
+from jaxkern._op.definition import Definition, hold_tracers
 from jaxkern._op.derivatives import Rules, UserFunction
 
 
@@ -128,7 +128,7 @@ class Op:
         self._definition = definition
         self._jitted = jax.jit(traced, static_argnames=definition.static_argnames)
         # Rules are traced late, when a jitted function can no longer take in outer traced values.
-        is_local = definition.rules and closures.hold_tracers(definition.functions())
+        is_local = definition.rules and hold_tracers(definition.functions())
         self._call = traced if is_local else self._jitted
         self._carrier = whole.Carrier(definition.name, self._call, definition.static_places())
 

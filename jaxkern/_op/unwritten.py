@@ -13,8 +13,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern._arguments import poison
-from jaxkern._op.compare import Tolerance, mismatches, wide
+from jaxkern._arguments import scalars
+from jaxkern._op.compare import Tolerance, like, mismatches, wide
 from jaxkern._op.leaves import Leaves, is_inexact
 
 _INTERPRETER_POISON = {4: 0x7FFF7FFF, 8: 0x7FFF7FFF7FFF7FFF}  # by the integer's size
@@ -24,8 +24,8 @@ def require_written(
     subjects: Sequence[str], found: Leaves, run: Callable[[], Any], tolerance: Tolerance
 ) -> None:
     """Raises unless `run`, which gave `found` over NaN, gives the same over other poison."""
-    for kind in (poison.HIGH, poison.LOW):
-        with poison.enabled(kind):
+    for kind in (scalars.HIGH, scalars.LOW):
+        with scalars.poisoning(kind):
             others = jax.tree.leaves(run())
         for subject, one, other in zip(subjects, found, others, strict=True):
             # Atomics may round differently from run to run, by a share of the largest terms.
@@ -78,8 +78,7 @@ def _looks_poisoned(x: jax.Array) -> np.ndarray:
 
 
 def _positive(x: jax.Array, low: float) -> jax.Array:
-    steps = np.random.default_rng(0).uniform(low, low + 0.5, x.shape).astype(x.dtype)
-    return jax.device_put(steps, x.sharding if x.committed else None)
+    return like(np.random.default_rng(0).uniform(low, low + 0.5, x.shape), x)
 
 
 def _refuse(subject: str, mask: np.ndarray, why: str) -> None:

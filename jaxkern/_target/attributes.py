@@ -1,17 +1,28 @@
-"""A kernel's function attributes: reading all of them, and checking those that can be set."""
+"""A kernel's attributes: what it demands of a launch, what the driver reports and what is set."""
 
 from __future__ import annotations
 
 import dataclasses
 import operator
+import weakref
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from jaxkern._compile.base import Compiled
 from jaxkern._errors import ArgumentError, LaunchError
+from jaxkern._ptx import analysis
+from jaxkern._target.device import Device
 from jaxkern._target.driver import LoadedKernel
 
 Settings = tuple[tuple[int, int], ...]
 """Pairs of a `CUfunction_attribute` and its value, in order."""
+
+if TYPE_CHECKING:
+    from jaxkern._binary.cubin import CubinKernel
+
+
+_resources: weakref.WeakKeyDictionary[Compiled, analysis.Bounds] = weakref.WeakKeyDictionary()
+_registers: weakref.WeakKeyDictionary[Compiled, int] = weakref.WeakKeyDictionary()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,3 +102,40 @@ def _checked(name: str, value: Any) -> int:
     if not low <= number <= high:
         raise LaunchError(f"`{name}` must be {low} to {high}, but got {number}.")
     return number
+
+
+def resources(compiled: Compiled) -> analysis.Bounds:
+    if compiled not in _resources:
+        if compiled.ptx is not None:
+            _resources[compiled] = analysis.bounds(compiled.ptx, compiled.symbol)
+        elif compiled.pointer:
+            _resources[compiled] = _from_driver(compiled)
+        else:
+            _resources[compiled] = _from_cubin(compiled).bounds
+    return _resources[compiled]
+
+
+def registers(compiled: Compiled, target: Device) -> int | None:
+    """The registers of a thread, or None where there is no machine code."""
+    if compiled not in _registers and compiled.has_machine_code:
+        if target.is_local or compiled.pointer:  # The driver answers sooner than pyelftools loads.
+            _registers[compiled] = read(LoadedKernel(compiled)).num_regs
+        else:
+            _registers[compiled] = _from_cubin(compiled).registers
+    return _registers.get(compiled)
+
+
+def _from_cubin(compiled: Compiled) -> CubinKernel:
+    from jaxkern._binary import cubin
+
+    assert compiled.cubin is not None
+    return cubin.read(compiled.cubin, f"The image of {compiled.name}").kernels[compiled.symbol]
+
+
+def _from_driver(compiled: Compiled) -> analysis.Bounds:
+    values = read(LoadedKernel(compiled))
+    x, y, z = (getattr(values, size) for size in CLUSTER_SIZES)
+    cluster = (x, y, z) if x else None
+    return analysis.Bounds(
+        values.max_threads_per_block, None, cluster, values.shared_size_bytes, False
+    )

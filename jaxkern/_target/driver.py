@@ -70,10 +70,11 @@ def default_context() -> Iterator[None]:
         call("cuCtxPopCurrent")
 
 
-def device_attribute(name: str) -> int:
-    """A `CUdevice_attribute` of the default GPU, named without its prefix."""
+def device_attribute(name: str, ordinal: int | None = None) -> int:
+    """A `CUdevice_attribute`, named without its prefix, of that GPU or else the default one."""
     attribute = getattr(api().CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-    return call("cuDeviceGetAttribute", attribute, call("cuDeviceGet", default_ordinal()))
+    gpu = call("cuDeviceGet", default_ordinal() if ordinal is None else ordinal)
+    return call("cuDeviceGetAttribute", attribute, gpu)
 
 
 def read_memory(address: Any, size: int) -> bytes:

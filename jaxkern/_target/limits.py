@@ -20,10 +20,15 @@ from jaxkern._compile.base import Compiled
 from jaxkern._errors import LaunchError
 from jaxkern._ptx.analysis import Bounds
 from jaxkern._target import attributes
-from jaxkern._target.attributes import CLUSTER_SETTINGS, CLUSTER_SIZES, Settings
+from jaxkern._target.attributes import (
+    CLUSTER_SETTINGS,
+    CLUSTER_SIZES,
+    Settings,
+    registers,
+    resources,
+)
 from jaxkern._target.device import Device, device
 from jaxkern._target.driver import LoadedKernel
-from jaxkern._target.resources import registers, resources
 
 Dim3 = tuple[int, int, int]
 

@@ -24,6 +24,10 @@ class Attempt(NamedTuple):
     outputs: dict[str, bytes]
     names: list[str]
 
+    @property
+    def ptx(self) -> str:
+        return self.outputs["PTX"].rstrip(b"\0").decode(errors="replace")
+
 
 @functools.cache
 def _api() -> Any:

@@ -14,8 +14,9 @@ from collections.abc import Iterable
 from jaxkern._errors import CompileError, ToolchainError
 from jaxkern._source.files import SourceFile
 from jaxkern._source.scan import Scan
-from jaxkern._toolchain import fingerprints, nvrtc, toolkit, tools
+from jaxkern._toolchain import fingerprints, nvrtc, toolkit
 from jaxkern._toolchain.flags import Flags
+from jaxkern._toolchain.ptxas import make_cubin, run_program
 
 HEADER = "cuda_tile.h"
 
@@ -104,7 +105,7 @@ def assemble(program: str, ir: bytes, arch: str, name: str) -> tuple[bytes, str]
 
 def _run(program: str, ir: bytes, arch: str) -> tuple[bytes | None, str]:
     target = f"--gpu-name={arch.rstrip('af')}"  # It always uses all that an architecture has.
-    cubin, log = tools.make_cubin([program, target], "kernel.tilebc", ir)
+    cubin, log = make_cubin([program, target], "kernel.tilebc", ir)
     return cubin, log.replace(f'"{os.getcwd()}/', '"')
 
 
@@ -137,7 +138,7 @@ def _ptxas_of(program: str) -> str:
 
 def _version_of(program: str) -> tuple[int, ...] | None:
     with contextlib.suppress(OSError):
-        return _version(tools.call([program, "--version"])[1].partition("release ")[2]) or None
+        return _version(run_program([program, "--version"])[1].partition("release ")[2]) or None
     return None
 
 

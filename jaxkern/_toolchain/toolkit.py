@@ -181,17 +181,8 @@ def headers() -> Headers:
 
 def missing_header(name: str) -> ToolchainError | None:
     """The error for a header that was not found, if a part of the toolkit is not installed."""
-    prefixes = (
-        "cuda",
-        "cub/",
-        "thrust/",
-        "crt/",
-        "nv/",
-        "mma.h",
-        "cooperative_groups",
-        "cuComplex",
-    )
-    if not headers().missing or not name.startswith(prefixes):
+    is_ours = re.match(r"cuda|cub/|thrust/|crt/|nv/|mma\.h|cooperative_groups|cuComplex", name)
+    if not (is_ours and headers().missing):
         return None
     return ToolchainError(
         f"The CUDA {major_version()} header {name} was not found: looked in {_searched()}. "
@@ -214,25 +205,3 @@ def program(name: str, component: str = "nvcc") -> str:
 def _programs(name: str) -> Iterator[str]:
     yield from (os.path.join(root, "bin", name) for root in _matching_roots())
     yield from (os.path.join(folder, name) for folder in os.get_exec_path())
-
-
-def report() -> dict[str, str | ToolchainError]:
-    """Each part of the toolchain: where it is, or why it cannot be used."""
-    parts = {
-        "NVRTC": lambda: "{}.{} at {}".format(*nvrtc().version, nvrtc().path),
-        "headers": _report_headers,
-        "ptxas": lambda: program("ptxas"),
-    }
-    found: dict[str, str | ToolchainError] = {}
-    for name, describe in parts.items():
-        try:
-            found[name] = describe()
-        except ToolchainError as error:
-            found[name] = error
-    return found
-
-
-def _report_headers() -> str:
-    if error := missing_header("cuda_fp16.h, crt/mma.h or cuda/std/*"):
-        raise error
-    return ", ".join(headers().folders)

@@ -14,8 +14,11 @@ from jaxkern._arguments.arrays import needs_x64
 from jaxkern._errors import ArgumentError
 from jaxkern._target import options
 from jaxkern._tune import keys
-from jaxkern._tune.space import OUTSIDE
 
+OUTSIDE = (
+    "Tune once outside jit, vmap and grad, on arrays of the same shapes and dtypes, and pass "
+    "**tuning.best inside."
+)
 # JAX keeps these for each thread, and they change what a function traces to.
 _SETTINGS = (
     jax.enable_x64,

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxkern._arguments.arrays import without_keys
 from jaxkern._errors import ArgumentError
 from jaxkern._op.compare import Tolerance, difference, typical, wide
 from jaxkern._tune import keys
@@ -31,7 +32,7 @@ class Expected:
         if paths != [part.path for part in self._parts]:
             return f"The result has the structure {tree}, but `expected` has {self._tree}."
         for part, (_, found) in zip(self._parts, leaves, strict=True):
-            if problem := part.mismatch(keys.without_keys(found)):
+            if problem := part.mismatch(without_keys(found)):
                 return f"The result{part.path} differs from `expected`: {problem}."
         return None
 
@@ -80,7 +81,7 @@ def _all_close(found: jax.Array, wanted: jax.Array, rtol: float, atol: float) ->
 
 
 def _on_host(value: Any) -> np.ndarray:
-    array = np.asarray(keys.without_keys(value))
+    array = np.asarray(without_keys(value))
     if array.dtype.kind in "OSUMm":
         raise ArgumentError(
             f"jk.tune: `expected` is the arrays that the function should return, but holds "

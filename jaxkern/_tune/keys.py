@@ -12,6 +12,7 @@ import jax
 import jaxlib
 import numpy as np
 
+from jaxkern._arguments.arrays import without_keys
 from jaxkern._call import registry
 from jaxkern._target import driver
 from jaxkern._toolchain import fingerprints
@@ -70,9 +71,3 @@ def digest(arrays: Iterable[Any]) -> str:
         result.update(f"{array.dtype}{array.shape}".encode())
         result.update(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
     return result.hexdigest()
-
-
-def without_keys(array: Any) -> Any:
-    """The data of an array of PRNG keys, or any other array as it is."""
-    is_key = isinstance(array, jax.Array) and jax.numpy.issubdtype(array.dtype, jax.dtypes.prng_key)
-    return jax.random.key_data(array) if is_key else array

@@ -10,7 +10,7 @@ from typing import Any
 
 import jax
 
-from jaxkern._arguments import poison
+from jaxkern._arguments import scalars
 from jaxkern._errors import Error
 from jaxkern._toolchain import cache
 from jaxkern._tune import keys
@@ -59,7 +59,7 @@ class Trial:
             if not self.recall_time():
                 self._run = self._call.compile(lowered)
             if verdict is None:
-                with poison.enabled(poison.NAN):
+                with scalars.poisoning(scalars.NAN):
                     self._poisoned_run = self._call.compile(self._call.lower(self.config))
 
     def check(self) -> None:

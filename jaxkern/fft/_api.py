@@ -4,17 +4,15 @@ from __future__ import annotations
 
 from typing import Any
 
-from jaxkern.fft._request import Lengths, Load, Store
+from jaxkern.fft._request import Lengths, Store
+
+Norm = str | None
 
 
 def _over_axes(name: str, a: Any, s: Any, axes: Any, norm: Any, store: Any) -> Any:
     from jaxkern.fft._call import transform
-    from jaxkern.fft._callback import check_offsets
 
-    result = transform(name, a, s, axes, norm, store)
-    if isinstance(a, Load) and a.shape is None and s is not None:
-        check_offsets(name, a, s, axes)
-    return result
+    return transform(name, a, s, axes, norm, store)
 
 
 def _over_axis(name: str, a: Any, n: Any, axis: Any, norm: Any, store: Any) -> Any:
@@ -22,48 +20,28 @@ def _over_axis(name: str, a: Any, n: Any, axis: Any, norm: Any, store: Any) -> A
 
 
 def fft(
-    a: Any,
-    n: int | None = None,
-    axis: int = -1,
-    norm: str | None = None,
-    *,
-    store: Store | None = None,
+    a: Any, n: int | None = None, axis: int = -1, norm: Norm = None, *, store: Store | None = None
 ) -> Any:
     """The discrete Fourier transform, as `jax.numpy.fft.fft`. `a` may be a `Load`."""
     return _over_axis("fft", a, n, axis, norm, store)
 
 
 def ifft(
-    a: Any,
-    n: int | None = None,
-    axis: int = -1,
-    norm: str | None = None,
-    *,
-    store: Store | None = None,
+    a: Any, n: int | None = None, axis: int = -1, norm: Norm = None, *, store: Store | None = None
 ) -> Any:
     """The inverse transform, as `jax.numpy.fft.ifft`. `a` may be a `Load`."""
     return _over_axis("ifft", a, n, axis, norm, store)
 
 
 def rfft(
-    a: Any,
-    n: int | None = None,
-    axis: int = -1,
-    norm: str | None = None,
-    *,
-    store: Store | None = None,
+    a: Any, n: int | None = None, axis: int = -1, norm: Norm = None, *, store: Store | None = None
 ) -> Any:
     """The transform of real input, as `jax.numpy.fft.rfft`. `a` may be a `Load`."""
     return _over_axis("rfft", a, n, axis, norm, store)
 
 
 def irfft(
-    a: Any,
-    n: int | None = None,
-    axis: int = -1,
-    norm: str | None = None,
-    *,
-    store: Store | None = None,
+    a: Any, n: int | None = None, axis: int = -1, norm: Norm = None, *, store: Store | None = None
 ) -> Any:
     """The inverse transform to real values, as `jax.numpy.fft.irfft`. `a` may be a `Load`."""
     return _over_axis("irfft", a, n, axis, norm, store)
@@ -73,7 +51,7 @@ def fftn(
     a: Any,
     s: Lengths = None,
     axes: Lengths = None,
-    norm: str | None = None,
+    norm: Norm = None,
     *,
     store: Store | None = None,
 ) -> Any:
@@ -85,7 +63,7 @@ def ifftn(
     a: Any,
     s: Lengths = None,
     axes: Lengths = None,
-    norm: str | None = None,
+    norm: Norm = None,
     *,
     store: Store | None = None,
 ) -> Any:
@@ -97,7 +75,7 @@ def rfftn(
     a: Any,
     s: Lengths = None,
     axes: Lengths = None,
-    norm: str | None = None,
+    norm: Norm = None,
     *,
     store: Store | None = None,
 ) -> Any:
@@ -109,7 +87,7 @@ def irfftn(
     a: Any,
     s: Lengths = None,
     axes: Lengths = None,
-    norm: str | None = None,
+    norm: Norm = None,
     *,
     store: Store | None = None,
 ) -> Any:

@@ -18,7 +18,7 @@ from jaxkern._errors import ArgumentError, LaunchError
 from jaxkern._launch import origins
 from jaxkern._target.device import device
 from jaxkern._types import Shape
-from jaxkern.fft import _callback, _spec
+from jaxkern.fft import _callback, _cufft_form, _spec
 from jaxkern.fft._primitive import fft_p
 from jaxkern.fft._request import Load, Store
 from jaxkern.fft._spec import BadValue, Spec
@@ -53,6 +53,9 @@ def transform(name: str, a: Any, s: Any, axes: Any, norm: Any, store: Any) -> An
         end, binder = _callback.bind(store, target.arch, spec.output)
         _check_store(spec, end)
         operands, outputs = [*operands, *binder.operands], binder.outputs
+    has_data_shape = isinstance(a, Load) and a.shape is None
+    if has_data_shape and s is not None and load.signature and load.signature.is_cufft_style:
+        _cufft_form.check_resize(load.signature, shape, spec.input.shape)
     static = Transform(spec, load, end, target, origins.current())
     run = (a if isinstance(a, Load) else store).function._dispatch.jitted(_apply, static)
     return outputs(run(*meshes.make_varying(operands)))
@@ -81,7 +84,7 @@ def _loaded(name: str, request: Load, load: Callback) -> tuple[Shape, np.dtype]:
         )
     _callback.check_index(load.signature, shape)
     dtype = _spec.working_dtype(name, load.signature.dtype)
-    if jax.dtypes.canonicalize_dtype(dtype) != dtype:
+    if arrays.needs_x64(dtype):
         raise ArgumentError(
             f"{load.signature}\n  makes the transform one of {dtype}, which needs jax_enable_x64.\n"
             '  Call jax.config.update("jax_enable_x64", True), or return float or float2.'

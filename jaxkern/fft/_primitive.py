@@ -1,21 +1,118 @@
-"""The JAX primitive of a transform, and its derivatives."""
+"""The JAX primitive of a transform: fused into cuFFT where it can be, and otherwise unfused."""
 
 from __future__ import annotations
 
 import functools
+import threading
+import warnings
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters import ad
+from jax.interpreters import ad, mlir
 
+from jaxkern._arch import INTERPRETER_ARCH
 from jaxkern._arguments.binding import Role
+from jaxkern._call import meshes
 from jaxkern._call.primitive import define
-from jaxkern._errors import Error
+from jaxkern._errors import CompileError, Error, ToolchainError
+from jaxkern._launch import program
+from jaxkern._target.device import Device
 from jaxkern._types import Shape
-from jaxkern.fft import _lowering
+from jaxkern.fft import _fused, _unfused
+from jaxkern.fft._callback import signature
+from jaxkern.fft._library import Unfusable
 from jaxkern.fft._transform import Transform
+
+_lock = threading.Lock()
+_warned: weakref.WeakKeyDictionary[object, set[str]] = weakref.WeakKeyDictionary()
+
+
+def _lower(
+    platform: str | None, ctx: Any, operands: Sequence[Any], transform: Transform, batch: Shape
+) -> Sequence[Any]:
+    def unfused(target: Device) -> Sequence[Any]:
+        run = functools.partial(_unfused.run, transform, target, batch)
+        return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
+
+    def fused(target: Device) -> Sequence[Any]:
+        shapes = [aval.shape for aval in ctx.avals_in]
+        is_portable = _is_export(ctx) or not target.is_local
+        return _fused.FusedCall(transform, shapes, batch, target, is_portable).lower(ctx, operands)
+
+    if transform.is_plain:
+        try:
+            if platform == "cuda" and _gains(ctx, transform):
+                return fused(transform.target)
+        except (Unfusable, ToolchainError):
+            pass  # There are no callbacks, so XLA's transform is all that was promised.
+        return unfused(transform.target)
+    target = _target(platform, transform)
+    if platform == "cpu":
+        return unfused(target)
+    try:
+        return fused(target)
+    except Unfusable as error:
+        reason = str(error)
+    except CompileError:  # If the fault is the user's, the unfused kernels report it.
+        reason = (
+            f"they do not compile for sm_{target.capability} without its suffix, or the store's "
+            "source does not compile in a namespace, which keeps it apart from the load's"
+        )
+    results = unfused(target)
+    _warn_once(transform, reason)
+    return results
+
+
+def _is_export(ctx: Any) -> bool:
+    return ctx.module_context.lowering_parameters.for_export
+
+
+def _gains(ctx: Any, transform: Transform) -> bool:
+    """Whether generated callbacks save a plain transform a pass, and cost it no partitioning."""
+    spec = transform.spec
+    is_bare = not spec.inverse and spec.scale == 1 and spec.dtype == spec.input.dtype
+    has_pass = not is_bare or spec.shape != spec.input.shape
+    can_plan = transform.target.is_local and not _is_export(ctx)
+    return has_pass and can_plan and not meshes.may_be_partitioned(ctx)
+
+
+def _target(platform: str | None, transform: Transform) -> Device:
+    """What to compile the callbacks for. Raises if their types differ from those traced."""
+    if platform is None:
+        raise Error(
+            f"{transform} runs on CUDA GPUs and on the CPU only.\n"
+            "  For other platforms, wrap the call in @jk.op(reference=...)."
+        )
+    if platform == "cpu":
+        target = Device(INTERPRETER_ARCH, is_interpreter=True)
+    else:
+        target = program.gpu_target(repr(transform), transform.target)
+    for end in (transform.load, transform.store):
+        if end.function and end.signature:
+            found = signature(end.function, target.arch, end.signature.is_store)
+            if found != end.signature:
+                raise CompileError(
+                    "The callback's types depend on the architecture.\n"
+                    f"  Traced for {transform.target.arch}: {end.signature}\n"
+                    f"  Lowered for {target.arch}: {found}\n  Keep __CUDA_ARCH__ out of its types."
+                )
+    return target
+
+
+def _warn_once(transform: Transform, reason: str) -> None:
+    text = (
+        f"{transform} of lengths {transform.spec.lengths} runs its callbacks unfused, with the "
+        f"same values but more passes over memory: {reason}."
+    )
+    with _lock:
+        said = _warned.setdefault(transform.load.function or transform.store.function, set())
+        is_new = text not in said
+        said.add(text)
+    if is_new:
+        warnings.warn(text, stacklevel=1)
 
 
 def _jvp(
@@ -52,6 +149,6 @@ def _no_rule(transform: Transform, verb: str, rules: str) -> Error:
     )
 
 
-fft_p = define("jaxkern_fft", "transform", _lowering.lower)
+fft_p = define("jaxkern_fft", "transform", _lower)
 ad.primitive_jvps[fft_p] = _jvp
 ad.primitive_transposes[fft_p] = _transpose
