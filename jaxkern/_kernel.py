@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Never, NoReturn
@@ -116,12 +117,15 @@ class Kernel:
         cluster: Sizes | None = None,
         cooperative: bool = False,
         symbols: Mapping[str, Any] | None = None,
+        tape: int | None = None,
     ) -> Callable[..., Any]:
         """The function that takes the kernel's arguments, and returns its outputs.
 
         Sizes are an int or up to three, in x, y, z order. `threads` in place of `grid` rounds up
         to whole blocks, of 256 threads by default. `shared` is dynamic shared memory in bytes.
         `symbols` maps `__constant__` or `__device__` variables to their values for this launch.
+        `tape` is the bytes that a thread may keep for the reverse sweep of a derived gradient. It
+        is needed only where data decides a loop's length, and that passes the default.
         """
         name = self._function.name
         if misplaced:
@@ -130,6 +134,8 @@ class Kernel:
                 f"values.\n  {geometry.second_call(name)}"
             )
         shape = geometry.geometry(name, grid, block, shared, threads, cluster, cooperative)
+        if tape is not None:
+            shape = dataclasses.replace(shape, tape=geometry.size(name, "tape", tape))
         if symbols is not None and not (
             isinstance(symbols, Mapping) and all(isinstance(key, str) for key in symbols)
         ):

@@ -331,17 +331,24 @@ def test_the_reference_supplies_the_arguments_that_have_no_transpose():
 
 
 @pytest.mark.parametrize(
+    ("transform", "function", "plain"),
+    [
+        (grad, times, jnp.multiply),
+        (grad, make_cube(), lambda x, w: w * x**3),
+        (grad, linear_in_x(), jnp.multiply),
+        (jax.hessian, make_cube("vjp", "jvp"), lambda x, w: w * x**3),
+    ],
+)
+def test_what_no_rule_gives_is_derived_from_the_kernel(transform, function, plain):
+    found, expected = (jax.jit(transform(loss(f)))(x, w) for f in (function, plain))
+    assert_trees_close(found, expected)
+
+
+@pytest.mark.parametrize(
     ("function", "message"),
     [
-        (grad(loss(times)), r"launch of times<float> cannot be diff.*\n.*@jk.op.*defvjp"),
-        (grad(loss(make_cube())), r"op `cube` has no rule.*\n.*cube.defvjp"),
         (jvp(make_cube("vjp")), r"op `cube` has a rule for reverse mode only.*\n.*cube.defjvp"),
         (grad(loss(make_cube("jvp"))), r"the JVP rule of op `cube`.*\n.*cube.defvjp"),
-        (grad(loss(linear_in_x())), r"op `times` has no rule.*\n.*deftranspose"),
-        (
-            jax.hessian(loss(make_cube("vjp", "jvp"))),
-            r"higher derivative of op `cube` differentiates its backward rule.*\n.*`reference`",
-        ),
         (
             lambda x, w: jax.linear_transpose(lambda w: linear_in_x()(x, w), w)(x),
             r"op `times` is transposed in.*\n.*times.deftranspose",

@@ -104,6 +104,11 @@ class Function(abc.ABC):
     def compile(self, arch: str, variables: tuple[str, ...] = ()) -> Compiled:
         """Builds the kernel for `arch`, keeping and describing the named module variables."""
 
+    def compile_to_derive(self, arch: str, variables: tuple[str, ...], more: str) -> Compiled:
+        """The PTX to take derivatives from. A source gets `more` C++ after it, which may replace
+        the functions of CUDA's library."""
+        return self.compile(arch, variables)
+
     def check_launch(self, compiled: Compiled) -> None:  # noqa: B027
         """Raises if what `compile` gave can be inspected, but must not be launched."""
 

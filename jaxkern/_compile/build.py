@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from jaxkern._arch import INTERPRETER_ARCH
 from jaxkern._compile import probe, signature, storage
@@ -11,9 +11,11 @@ from jaxkern._compile.base import Compiled
 from jaxkern._compile.program import SourceProgram, errors_in, is_in_request
 from jaxkern._compile.source import Source, depends_on_target
 from jaxkern._source.tokens import split
-from jaxkern._toolchain import nvrtc, tile, undefined
-from jaxkern._types import CType, DeviceVariable, Parameter
+from jaxkern._toolchain import nvrtc, tile, toolkit, undefined
+from jaxkern._types import CType, DeviceVariable, Kind, Parameter
 
+_UNOPTIMISED = ("--device-debug", "--Ofast-compile", "--dopt")
+_UNTYPED = CType("void", Kind.VOID)
 _NEWER_TARGETS = ("90a", "100a")
 # Complaints about what only a newer target has mention one of these.
 _NEWER_FEATURES = r"(?i)cluster|sm_?\d\d|compute_\d\d|ptx|barrier|atomic|cuda::|\b__[a-z]\w+\" is\b"
@@ -40,14 +42,9 @@ def _build(
     is_virtual = program.arch.startswith("compute")
     outputs = ["PTX"] if is_virtual else ["PTX", "CUBIN"]
     extra = [q for name in variables.values() for q in (f"&{name}", probe.variable_type(name))]
-    for target in (expression, probe.pick(expression)):
-        result = program.run([target, probe.function_types(target), *extra], outputs)
-        if result.ok or "which instance of overloaded" not in result.log:
-            break
-    if not result.ok:
-        raise program.failure(
-            result, f"compile {expression}", [*_advise(program, result, expression)]
-        )
+    target, result = _run_for_kernel(
+        program, expression, lambda own: [own, probe.function_types(own), *extra], outputs
+    )
     symbol, types, *answers = result.names
     ptx, sources = _relocated(program, probe.strip(result.ptx))
     check_defined(program, ptx, {target: symbol}, filled=answers[::2])
@@ -71,6 +68,54 @@ def _build(
         ptxas_options=program.source.flags.ptxas,
         assumes_aligned=any("assume_aligned" in file.text for file in program.includes.files),
     )
+
+
+def to_derive(
+    source: Source, arch: str, expression: str, variables: Mapping[str, str], more: str
+) -> Compiled:
+    """A kernel's PTX with its lines, and its symbols. Its types are left out."""
+    options = tuple(o for o in source.flags.nvrtc if not o.startswith(_UNOPTIMISED))
+    flags = source.flags._replace(nvrtc=options)
+    source = Source(source.tree, flags, source.macros, source.origin, source.before, source.after)
+    program = SourceProgram(source, arch, " ".join((expression, *variables.values())), more)
+    # Only relocatable code may replace the library's functions. The lighter optimisation leaves
+    # each loop whole, which lets its length and its addresses be worked out.
+    extra = ["--relocatable-device-code=true"]
+    if toolkit.nvrtc().version >= (12, 9):
+        extra.append("--Ofast-compile=min")
+
+    def make() -> bytes:
+        addresses = [f"&{name}" for name in variables.values()]
+        result = _run_for_kernel(
+            program, expression, lambda own: [own, *addresses], ["PTX"], extra
+        )[1]
+        ptx, sources = _relocated(program, result.ptx)
+        symbol, *symbols = result.names
+        found = tuple(
+            DeviceVariable(*pair, _UNTYPED) for pair in zip(variables, symbols, strict=True)
+        )
+        return storage.dumps(Compiled(expression, symbol, arch, (), ptx, None, "", sources, found))
+
+    return storage.loads(program.cached(expression, "derivable", make, dict(variables)))
+
+
+def _run_for_kernel(
+    program: SourceProgram,
+    expression: str,
+    questions: Callable[[str], list[str]],
+    outputs: Sequence[str],
+    options: Sequence[str] = (),
+) -> tuple[str, nvrtc.Attempt]:
+    """The expression that names the kernel among its overloads, and the result for it."""
+    for target in (expression, probe.pick(expression)):
+        result = program.run(questions(target), outputs, options)
+        if result.ok or "which instance of overloaded" not in result.log:
+            break
+    if not result.ok:
+        raise program.failure(
+            result, f"compile {expression}", [*_advise(program, result, expression)]
+        )
+    return target, result
 
 
 def check_defined(

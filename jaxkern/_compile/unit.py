@@ -182,6 +182,7 @@ class SourceFunction(Function):
         self.is_tile = any("__tile_global__" in d.words for d in declarations)
         self._overloads = [d for d in scan.overloads(name) if d.is_kernel == self.is_kernel]
         self._compiled: dict[tuple[str, tuple[str, ...]], Compiled] = {}
+        self._to_derive: dict[tuple[str, tuple[str, ...]], Compiled] = {}
         self._lock = threading.Lock()
 
     @functools.cached_property
@@ -219,6 +220,15 @@ class SourceFunction(Function):
                 self._check()
                 self._compiled[arch, variables] = self._build(arch, variables)
             return self._compiled[arch, variables]
+
+    def compile_to_derive(self, arch: str, variables: tuple[str, ...], more: str) -> Compiled:
+        with self._lock:
+            if (arch, variables) not in self._to_derive:
+                source = self.unit.source
+                names = {name: _variable(source.scan(arch), name) for name in variables}
+                found = build.to_derive(source, arch, self.expression, names, more)
+                self._to_derive[arch, variables] = found
+            return self._to_derive[arch, variables]
 
     def _build(self, arch: str, variables: tuple[str, ...]) -> Compiled:
         source = self.unit.source

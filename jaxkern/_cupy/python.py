@@ -99,6 +99,9 @@ class _TypedFunction(Function):
             self._compiled[arch] = dataclasses.replace(built, name=self.name, signature=signature)
         return self._compiled[arch]
 
+    def compile_to_derive(self, arch: str, variables: tuple[str, ...], more: str) -> Compiled:
+        return self._wrapper.compile_to_derive(arch, variables, more)
+
     def _parameter(self, built: Compiled, index: int) -> Parameter:
         """Python has no `const`, so a bare array is taken only where the code is seen to read."""
         ctype, argument = built.signature[index].ctype, self._arguments[index]

@@ -88,6 +88,9 @@ class RawFunction(Function):
         compiled = self.function.compile(arch, variables)
         return as_cupy_launches(compiled, self.owner.enable_cooperative_groups)
 
+    def compile_to_derive(self, arch: str, variables: tuple[str, ...], more: str) -> Compiled:
+        return self.function.compile_to_derive(arch, variables, more)
+
     def check_launch(self, compiled: Compiled) -> None:
         """What was stored through `get_global` is in CuPy's copy of the module, not in ours."""
         if not (device().is_local and compiled.cubin):

@@ -15,14 +15,19 @@ from jaxkern._launch.launch import Launch
 from jaxkern._types import Shape
 
 
-def lower(
-    platform: str | None, ctx: Any, operands: Sequence[Any], launch: Launch, batch: Shape
-) -> Sequence[Any]:
+def check_platform(platform: str | None, launch: Launch) -> str:
     if platform is None:
         raise Error(
             f"{launch.compiled.name} runs on CUDA GPUs and on the CPU only.\n"
             "  For other platforms, wrap the launch in @jk.op(reference=...)."
         )
+    return platform
+
+
+def lower(
+    platform: str | None, ctx: Any, operands: Sequence[Any], launch: Launch, batch: Shape
+) -> Sequence[Any]:
+    platform = check_platform(platform, launch)
     compiled = program.compiled_for(platform, launch)
     if compiled.pointer and ctx.module_context.lowering_parameters.for_export:
         raise Error(

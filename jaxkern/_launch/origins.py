@@ -38,29 +38,6 @@ def inside(origin: Origin) -> Iterator[None]:
         _current.reset(token)
 
 
-def no_derivative(kernel: str, origin: Origin | None) -> Error:
-    """The error for differentiating a launch."""
-    if origin is None:
-        return Error(
-            f"A launch of {kernel} cannot be differentiated.\n"
-            "  Wrap it in a function decorated with @jk.op, and give that a rule with defvjp, "
-            "defjvp or deftranspose, or a `reference`.\n"
-            "  If no derivative is wanted, apply jax.lax.stop_gradient to its inputs."
-        )
-    if origin.rule:
-        return Error(
-            f"A higher derivative of op `{origin.op}` differentiates its {origin.rule}, "
-            f"whose launch of {kernel} has no derivative.\n"
-            "  Make that launch an op with its own defvjp, defjvp or deftranspose, "
-            f"or give `{origin.op}` a `reference`."
-        )
-    return Error(
-        f"op `{origin.op}` has no rule for this derivative of its launch of {kernel}.\n"
-        f"  Add one with {origin.op}.defvjp(fwd, bwd) or {origin.op}.defjvp(rule), with "
-        f"{origin.op}.deftranspose(rule, argnum) for a linear argument, or give it a `reference`."
-    )
-
-
 def no_transpose(kernel: str, origin: Origin | None) -> Error:
     """The error for transposing a launch, as reverse mode does to a JVP rule."""
     if origin is None:

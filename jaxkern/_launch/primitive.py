@@ -12,15 +12,17 @@ from jax.interpreters import ad
 from jaxkern._arguments.binding import Role
 from jaxkern._call.primitive import define
 from jaxkern._launch.launch import Launch
-from jaxkern._launch.origins import no_derivative, no_transpose
+from jaxkern._launch.origins import no_transpose
 
 
 def _jvp(
     primals: Sequence[jax.Array], tangents: Sequence[Any], *, launch: Launch, batch: tuple[int, ...]
 ) -> tuple[Sequence[jax.Array], list[ad.Zero]]:
     outputs = (buffer for buffer in launch.binding.buffers if buffer.role is Role.OUTPUT)
-    if any(jnp.issubdtype(buffer.dtype, jnp.inexact) for buffer in outputs):
-        raise no_derivative(launch.compiled.name, launch.origin)
+    if any(jnp.issubdtype(buffer.dtype, jnp.inexact) and buffer.nbytes for buffer in outputs):
+        from jaxkern._launch import derivatives  # A first result need not pay for it.
+
+        return derivatives.of_launch(primals, tangents, launch, batch)
     results = launch_p.bind(*primals, launch=launch, batch=batch)
     return results, [ad.Zero(jax.typeof(result).to_tangent_aval()) for result in results]
 

@@ -113,9 +113,9 @@ def _single(launch: Launch, compiled: Compiled) -> Program:
     if compiled.pointer:
         from jaxkern._launch.pointers import pointer_image
 
-        return Program(pointer_image(compiled), "", *_with_scalars(launch), launch.geometry)
+        return Program(pointer_image(compiled), "", *with_scalars(launch), launch.geometry)
     image = _image(launch, compiled)
-    return Program(image, compiled.symbol, *_with_scalars(launch), launch.geometry)
+    return Program(image, compiled.symbol, *with_scalars(launch), launch.geometry)
 
 
 def _batched(launch: Launch, compiled: Compiled, layout: Layout) -> Program:
@@ -131,7 +131,7 @@ def _batched(launch: Launch, compiled: Compiled, layout: Layout) -> Program:
 
 
 def _folded(launch: Launch, compiled: Compiled, layout: Layout, fold: Fold) -> Program:
-    parameters, slots = _with_scalars(launch)
+    parameters, slots = with_scalars(launch)
     moving = [slot for slot in slots if any(layout.strides[slot.buffer])]
     pointers = tuple((slot.parameter, slot.offset) for slot in moving)
     shape, each = launch.geometry, fold.footprint
@@ -148,7 +148,7 @@ def _folded(launch: Launch, compiled: Compiled, layout: Layout, fold: Fold) -> P
     return Program(_image(launch, compiled, batch), compiled.symbol, parameters, slots, shape, fold)
 
 
-def _with_scalars(launch: Launch) -> tuple[tuple[bytes, ...], tuple[Slot, ...]]:
+def with_scalars(launch: Launch) -> tuple[tuple[bytes, ...], tuple[Slot, ...]]:
     """The parameters and slots, followed by a pointer for each traced scalar."""
     binding = launch.binding
     pointers = enumerate(binding.scalars, start=len(binding.parameters))

@@ -8,7 +8,7 @@ from jaxkern._ptx import ir
 from jaxkern._ptx.opcodes import Effect, effect
 
 
-class Loop(NamedTuple):
+class NaturalLoop(NamedTuple):
     head: int
     blocks: frozenset[int]  # with those of the loops inside it
     parent: int | None  # the head of the loop around it
@@ -90,7 +90,7 @@ class Graph:
         return all(self.dominates(head, latch) for latch, head in self.back_edges)
 
     @functools.cached_property
-    def loops(self) -> dict[int, Loop]:
+    def loops(self) -> dict[int, NaturalLoop]:
         """By their heads, the outer ones first."""
         bodies: dict[int, set[int]] = {}
         for latch, head in self.back_edges:
@@ -103,7 +103,7 @@ class Graph:
         innermost: dict[int, int] = {}
         loops = {}
         for head in sorted(bodies, key=self.rank.__getitem__):
-            loops[head] = Loop(head, frozenset(bodies[head]), innermost.get(head))
+            loops[head] = NaturalLoop(head, frozenset(bodies[head]), innermost.get(head))
             innermost |= dict.fromkeys(bodies[head], head)
         return loops
 

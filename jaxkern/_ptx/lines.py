@@ -22,14 +22,19 @@ class SourceLines:
         self.files = module.files
         self.sources = {name: text.split("\n") for name, text in sources.items()}
 
-    def find(self, location: ir.Location | None) -> SourceLine | None:
-        """The innermost line in the user's files, or without those the outermost of any."""
+    def innermost(self, location: ir.Location | None) -> ir.Location | None:
+        """The innermost place in the user's files, or without those the outermost of any."""
         while location is not None:
-            file = self.files.get(location.file, "")
-            lines = self.sources.get(file)
-            if location.line and (lines or not (self.sources or location.inlined_at)):
-                text = "".join((lines or [])[location.line - 1 : location.line]).strip()
-                quoted = text[:_QUOTED].encode(errors="replace").decode()
-                return SourceLine(posixpath.basename(file), location.line, quoted)
+            is_own = self.files.get(location.file, "") in self.sources
+            if location.line and (is_own or not (self.sources or location.inlined_at)):
+                return ir.Location(*location[:3])
             location = location.inlined_at
         return None
+
+    def find(self, location: ir.Location | None) -> SourceLine | None:
+        if (own := self.innermost(location)) is None:
+            return None
+        file = self.files.get(own.file, "")
+        text = "".join(self.sources.get(file, [])[own.line - 1 : own.line]).strip()
+        quoted = text[:_QUOTED].encode(errors="replace").decode()
+        return SourceLine(posixpath.basename(file), own.line, quoted)

@@ -75,9 +75,17 @@ _GROUPS = {
     Opcode(False, _E.OTHER): "brkpt nanosleep pmevent setmaxnreg stackrestore",
     Opcode(True, _E.ANY & ~_E.CALLS, updates=True): "clusterlaunchcontrol tcgen05 wgmma",
 }
+# These are no PTX. Derivatives use them, and expand them before anything is printed.
+_STAND_INS = {
+    "jk": _PLAIN,
+    "jk.gather": Opcode(True, _E.WARP),
+    "jk.finish": Opcode(False, _E.OTHER),
+    "jk.report": Opcode(False, _E.OTHER),
+    "jk.refuse": Opcode(True, _E.OTHER),
+}
 _TABLE: dict[str, Opcode] = {
     name: opcode for opcode, names in _GROUPS.items() for name in names.split()
-}
+} | _STAND_INS
 UNKNOWN = Opcode(True, Effect.ANY, updates=True)
 
 _LANES = {"v2": 2, "v4": 4, "v8": 8}

@@ -42,6 +42,7 @@ class Geometry:
     shared: int
     cluster: Dim3 | None
     cooperative: bool
+    tape: int | None = None  # the bytes that a thread may keep for a derived gradient
 
     @property
     def threads(self) -> int:
