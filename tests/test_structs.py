@@ -169,3 +169,11 @@ def test_a_symbol_may_be_a_number_or_a_tuple():
 def test_a_bad_symbol_is_named(symbols, message):
     with pytest.raises(jk.ArgumentError, match=message):
         poly(whole(2), **symbols)
+
+
+def test_a_field_may_be_a_complex_number_from_a_namespace():
+    """NVRTC 12.8 describes such a type by its mangled name."""
+    module = jk.Module("""#include <cuda/std/complex>
+    struct Wave { cuda::std::complex<float> z; };
+    __global__ void k(Wave wave, float* y) { *y = wave.z.imag(); }""")
+    assert module.k(1, 1)({"z": 3 + 4j}, jk.out(())) == 4
