@@ -8,11 +8,8 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-import jax
-import numpy as np
-
 from jaxkern._arguments import scalars
-from jaxkern._arguments.arrays import Mismatch, describe, is_array, is_key, storage
+from jaxkern._arguments.arrays import Mismatch, describe, is_array, storage
 from jaxkern._arguments.fields import as_fields
 from jaxkern._arguments.markers import Const, InOut, Out
 from jaxkern._types import CType, Field, Kind, Shape
@@ -54,7 +51,7 @@ def omitted(ctype: CType, given: Sequence[tuple[Field, Any]]) -> list[str]:
 
 def elements(ctype: CType, value: Any, warn: Warn) -> Any:
     """The value of each element of a vector or an array field."""
-    value = concrete(value, ctype)
+    value = scalars.concrete(value, ctype)
     number = scalars.as_number(value)
     if isinstance(number, complex):
         value = (number.real, number.imag)
@@ -93,19 +90,6 @@ def _check_names(ctype: CType, given: Sequence[str], known: Sequence[str]) -> No
             f"is {ctype.name}, which has no field `{min(unknown, key=given.index)}`.\n"
             f"Its fields are {', '.join(known) or 'none'}."
         )
-
-
-def concrete(value: Any, ctype: CType) -> Any:
-    """The value on the host. Only a scalar parameter of its own can be read on the device."""
-    if not isinstance(value, jax.Array):
-        return value
-    if isinstance(value, jax.core.Tracer) or is_key(value.dtype):
-        raise Mismatch(
-            f"is {ctype.name}, but got the traced {describe(value)}.\n"
-            "Fields and vectors take concrete numbers: pass a number or a tuple that is listed in "
-            "static_argnames, or make it a pointer or a scalar parameter of its own."
-        )
-    return np.asarray(value)
 
 
 def _is_accessor(ctype: CType) -> bool:

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern._arguments import aggregates, arrays, rounding, scalars, tensor_maps
+from jaxkern._arguments import arrays, rounding, scalars
 from jaxkern._arguments.arrays import Mismatch, describe, is_array
 from jaxkern._arguments.binding import Binding, Buffer, Descriptor, Role, Scalar, Slot, Symbol
 from jaxkern._arguments.fields import by_position
@@ -173,6 +173,8 @@ class Binder:
         self._slots.append(Slot(buffer, place.parameter, place.offset))
 
     def _put_tensor_map(self, place: _Place, ctype: CType, value: Any) -> None:
+        from jaxkern._arguments import tensor_maps
+
         if not isinstance(value, TensorMap):
             raise Mismatch(
                 f"is a CUtensorMap, but got {describe(value)}.\nPass jk.tensor_map(buffer, box)."
@@ -206,6 +208,8 @@ class Binder:
             self._write(place, scalars.native_bytes(value))
 
     def _put_struct(self, place: _Place, ctype: CType, value: Any) -> None:
+        from jaxkern._arguments import aggregates  # Most launches need not import it.
+
         members = aggregates.members(ctype, value, functools.partial(self._warn, place))
         if not place.has_defaults and (omitted := aggregates.omitted(ctype, members)):
             self._warn(
@@ -223,7 +227,7 @@ class Binder:
     def _put_bits(self, place: _Place, field: Field, value: Any) -> None:
         ctype, what = field.ctype, f"is {field.ctype.name} : {field.width}"
         try:
-            value = aggregates.concrete(value, ctype)
+            value = scalars.concrete(value, ctype)
             number = int(scalars.convert(value, ctype.dtype or "int64", what, field.width))
         except Mismatch as mismatch:
             raise self._error(place, mismatch) from None
@@ -233,6 +237,8 @@ class Binder:
         self._write(place, (neighbours | (number & mask) << field.shift).to_bytes(size, "little"))
 
     def _put_sequence(self, place: _Place, ctype: CType, value: Any) -> None:
+        from jaxkern._arguments import aggregates
+
         assert ctype.element is not None
         items = aggregates.elements(ctype, value, functools.partial(self._warn, place))
         for i, item in enumerate(items):
@@ -261,7 +267,7 @@ class Binder:
             buffer = self._add_array(place, Role.INPUT, _ANYTHING, value)
             self._scalars.append(Scalar(buffer, place.parameter, ctype.dtype))
             return
-        number = scalars.convert(aggregates.concrete(value, ctype), ctype.dtype, what)
+        number = scalars.convert(scalars.concrete(value, ctype), ctype.dtype, what)
         self._write(place, number.tobytes())
 
     def _add_buffer(self, place: _Place, pointee: CType, value: Any) -> int:

@@ -36,6 +36,19 @@ def as_number(value: Any) -> bool | int | float | complex | None:
     return value if isinstance(value, int | float | complex) else None
 
 
+def concrete(value: Any, ctype: CType) -> Any:
+    """The value on the host. Only a scalar parameter of its own can be read on the device."""
+    if not isinstance(value, jax.Array):
+        return value
+    if isinstance(value, jax.core.Tracer) or is_key(value.dtype):
+        raise Mismatch(
+            f"is {ctype.name}, but got the traced {describe(value)}.\n"
+            "Fields and vectors take concrete numbers: pass a number or a tuple that is listed in "
+            "static_argnames, or make it a pointer or a scalar parameter of its own."
+        )
+    return np.asarray(value)
+
+
 def convert(value: Any, dtype: Any, what: str, width: int = 0) -> np.ndarray:
     """A number as a 0-d array of `dtype`, which fits a bit-field if that has a `width`.
 

@@ -5,26 +5,27 @@ from __future__ import annotations
 import contextlib
 import struct
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 from jaxkern._arch import ALWAYS_FITS, INTERPRETER_ARCH, real_arch
 from jaxkern._arguments.binding import Slot
 from jaxkern._call.layout import Layout
 from jaxkern._compile.base import Compiled
 from jaxkern._errors import ArgumentError, CompileError, Error
-from jaxkern._launch import batching, stack, variables
-from jaxkern._launch.batching import Fold
+from jaxkern._launch import stack, variables
 from jaxkern._launch.launch import Launch
 from jaxkern._ptx import analysis
 from jaxkern._ptx.ir import Module
 from jaxkern._ptx.parser import parse
-from jaxkern._ptx.passes import rewrite
-from jaxkern._ptx.passes.batch import Batch, reciprocal
-from jaxkern._ptx.passes.kernel import Unrewritable
-from jaxkern._ptx.passes.scalars import TracedScalar
-from jaxkern._ptx.printer import to_text
 from jaxkern._target import limits
 from jaxkern._target.device import Device, device
 from jaxkern._target.limits import Geometry
+
+# The passes, the printer and the packing analyses are imported where they are used, since an
+# unchanged launch needs none of them.
+if TYPE_CHECKING:
+    from jaxkern._launch.batching import Fold
+    from jaxkern._ptx.passes.batch import Batch
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,9 @@ def for_gpu(launch: Launch, compiled: Compiled, layout: Layout) -> Program:
     """In a rehearsal `compiled` is the interpreter's, and only the image's form differs."""
     reserved = stack.needed(compiled)
     if layout.examples > 1:
+        from jaxkern._launch import batching
+        from jaxkern._ptx.passes.kernel import Unrewritable
+
         try:
             return replace(_batched(launch, compiled, layout), stack=reserved)
         except Unrewritable as reason:
@@ -119,6 +123,9 @@ def _single(launch: Launch, compiled: Compiled) -> Program:
 
 
 def _batched(launch: Launch, compiled: Compiled, layout: Layout) -> Program:
+    from jaxkern._launch import batching
+    from jaxkern._ptx.passes.kernel import Unrewritable
+
     batching.check_foldable(launch, compiled, layout)
     if packed := batching.packed(launch, compiled, layout.examples):
         with contextlib.suppress(Unrewritable):
@@ -131,6 +138,8 @@ def _batched(launch: Launch, compiled: Compiled, layout: Layout) -> Program:
 
 
 def _folded(launch: Launch, compiled: Compiled, layout: Layout, fold: Fold) -> Program:
+    from jaxkern._ptx.passes.batch import Batch, reciprocal
+
     parameters, slots = with_scalars(launch)
     moving = [slot for slot in slots if any(layout.strides[slot.buffer])]
     pointers = tuple((slot.parameter, slot.offset) for slot in moving)
@@ -166,6 +175,7 @@ def _image(launch: Launch, compiled: Compiled, batch: Batch | None = None) -> by
     most = threads if threads > ALWAYS_FITS else None
     module = _rewritten(launch, compiled, batch, most) if is_changed else parse(compiled.ptx)
     if compiled.cubin:
+        from jaxkern._ptx.printer import to_text
         from jaxkern._toolchain.ptxas import assemble
 
         return assemble(to_text(module), compiled.arch, compiled.ptxas_options)
@@ -177,6 +187,10 @@ def _image(launch: Launch, compiled: Compiled, batch: Batch | None = None) -> by
 def _rewritten(
     launch: Launch, compiled: Compiled, batch: Batch | None = None, max_threads: int | None = None
 ) -> Module:
+    from jaxkern._ptx.passes import rewrite
+    from jaxkern._ptx.passes.kernel import Unrewritable
+    from jaxkern._ptx.passes.scalars import TracedScalar
+
     assert compiled.ptx is not None
     buffers = [launch.binding.buffers[scalar.buffer] for scalar in launch.binding.scalars]
     scalars = tuple(

@@ -8,7 +8,6 @@ from jaxkern._compile.base import Compiled
 from jaxkern._ptx import analysis
 from jaxkern._ptx.parser import outline
 from jaxkern._ptx.variables import declared
-from jaxkern._source.fills import is_filled
 from jaxkern._source.mangling import demangle, is_internal
 
 _ANY = ("*",)
@@ -37,6 +36,8 @@ def warn_of_unfilled(compiled: Compiled) -> None:
     }
     if not empty:
         return
+    from jaxkern._source.fills import is_filled  # Few modules have such a variable.
+
     source = ";".join(text for _, text in compiled.sources)
     for symbol in analysis.input_variables(compiled.ptx, compiled.symbol):
         name = demangle(symbol)

@@ -16,7 +16,6 @@ from jaxkern._source.files import SourceFile
 from jaxkern._source.scan import Scan
 from jaxkern._toolchain import fingerprints, nvrtc, toolkit
 from jaxkern._toolchain.flags import Flags
-from jaxkern._toolchain.ptxas import make_cubin, run_program
 
 HEADER = "cuda_tile.h"
 
@@ -104,6 +103,8 @@ def assemble(program: str, ir: bytes, arch: str, name: str) -> tuple[bytes, str]
 
 
 def _run(program: str, ir: bytes, arch: str) -> tuple[bytes | None, str]:
+    from jaxkern._toolchain.ptxas import make_cubin  # Every compilation imports this module.
+
     target = f"--gpu-name={arch.rstrip('af')}"  # It always uses all that an architecture has.
     cubin, log = make_cubin([program, target], "kernel.tilebc", ir)
     return cubin, log.replace(f'"{os.getcwd()}/', '"')
@@ -137,6 +138,8 @@ def _ptxas_of(program: str) -> str:
 
 
 def _version_of(program: str) -> tuple[int, ...] | None:
+    from jaxkern._toolchain.ptxas import run_program
+
     with contextlib.suppress(OSError):
         return _version(run_program([program, "--version"])[1].partition("release ")[2]) or None
     return None
