@@ -56,15 +56,18 @@ class Carrier:
 
     def __call__(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         """Leaves the arguments as they are if it can: this runs at every eager call."""
-        leaves = jax.tree_util.tree_leaves((args, kwargs) if kwargs else args)
+        queue, safe = [*args, *kwargs.values()], self.safe
         largest, has_doubles = 0, False
-        for leaf in () if self.safe.issuperset(map(type, leaves)) else leaves:
-            if type(leaf) in self.safe:
+        for leaf in queue:  # The common cases come first, and are not flattened.
+            kind = type(leaf)
+            if kind in safe or (kind is dict and safe.issuperset(map(type, leaf.values()))):
                 continue
-            if type(leaf) is float and (_TINY <= abs(leaf) <= _HUGE or not leaf):  # the commonest
+            if kind is float and (_TINY <= abs(leaf) <= _HUGE or not leaf):
                 has_doubles = has_doubles or not jax.enable_x64.value
+            elif not (inner := jax.tree_util.tree_leaves(leaf)) or inner[0] is not leaf:
+                queue += () if safe.issuperset(map(type, inner)) else inner
             elif isinstance(leaf, jax.Array):
-                self.safe.add(type(leaf))
+                safe.add(kind)
             elif not _is_in_range(leaf):
                 return self._carefully(args, kwargs)
             elif _is_double(leaf):
