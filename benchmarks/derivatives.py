@@ -226,7 +226,9 @@ def _rows(scale: int) -> Iterator[Case]:
         y = kernel(x)
         return y, (cu.softmax_back(len(x), 256)(y, g, jk.out(x), x.shape[1]),)
 
-    yield Case("Softmax", kernel, by_hand, jax.nn.softmax, (_normal(scale * 16, 4096),), 1, 0.4, True)
+    yield Case(
+        "Softmax", kernel, by_hand, jax.nn.softmax, (_normal(scale * 16, 4096),), 1, 0.4, True
+    )
     args = tuple(x.astype(jnp.bfloat16) for x in (_normal(scale * 32, 4096), _normal(4096)))
     own = _with_rule(rms_norm.rms_norm)
     name, bare = "The example's RMS norm", rms_norm.rms_norm.__wrapped__

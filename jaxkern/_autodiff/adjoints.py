@@ -70,10 +70,7 @@ class Adjoints:
             pairs = zip(shadows.load(code, run), filled, strict=True)
             shadows.store(code, run, [total(code, *pair) for pair in pairs])
         else:
-            how = "together." if self.threads.is_warp_wide(load) else ""
-            for one, value in zip(run.each(), values, strict=True):
-                if value is not None:
-                    code.emit(f"red.{how}add.{one.spelling}", one.place, value)
+            shadows.add(code, run, filled, self.threads.is_warp_wide(load))
 
     def take(self, store: Instruction, run: Cells, left: list[Register]) -> list[Register]:
         """The cotangents of what was stored. Those of what it overwrote are `left`."""

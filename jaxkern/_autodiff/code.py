@@ -253,6 +253,8 @@ class Code:
             return _register(inner.operands[1], bits)
         if name == "cvt":
             return a if a.bits == bits == fold.width(kind) and bits >= 32 else None
+        if name in ("shl", "mul.lo") and known and (wide := self._widening(name, a, known)):
+            return wide
         if name in ("xor", "shl", "shr"):
             return a if known == 0 else None
         if name in ("mul.lo", "div") and known in (0, 1):
@@ -261,6 +263,15 @@ class Code:
             return self.op(bits, f"add.{kind}", self.op(bits, f"mul.lo.{kind}", *sources[:2]), b)
         if name in ("add", "sub"):
             return self._sum(name, _register(a, bits), _register(b, bits), isinstance(b, int))
+        return None
+
+    def _widening(self, name: str, value: Register, by: int) -> Register | None:
+        """An index that is widened and then scaled takes one instruction in place of four."""
+        source, factor = self.definitions.get(value), 1 << min(by, 64) if name == "shl" else by
+        if source and source.spelling in ("cvt.s64.s32", "cvt.u64.u32") and 1 < factor < 2**31:
+            index = source.operands[1]
+            if isinstance(index, Register) and index.bits == 32:
+                return self.op(64, f"mul.wide.{source.modifiers[1]}", index, factor)
         return None
 
     def _sum(self, name: str, a: Register, b: Register, is_literal: bool) -> Register | None:

@@ -8,6 +8,7 @@ import functools
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
+from jaxkern._arch import capability_of
 from jaxkern._autodiff import emit, forward, order, reading, reverse
 from jaxkern._autodiff.activity import DTYPES, Activity
 from jaxkern._autodiff.reading import Facts
@@ -133,7 +134,7 @@ def _inlined(request: Derivation) -> tuple[ir.Module, ir.Function]:
     if request.scalars:
         module = load_scalars(module, request.symbol, request.scalars)
     module = inline(module, request.symbol)
-    if int("".join(filter(str.isdigit, module.target[0]))) < 70:  # for its barriers and shuffles
+    if capability_of(module.target[0]) < 70:  # for its barriers and shuffles
         module = dataclasses.replace(module, version=max(module.version, (6, 3)), target=("sm_70",))
     return module, module.entry(request.symbol)
 

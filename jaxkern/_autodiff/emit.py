@@ -7,12 +7,14 @@ import math
 from collections.abc import Callable
 from typing import NamedTuple
 
-from jaxkern._autodiff import library, meetings, tree, warps
-from jaxkern._autodiff.code import Copier, number
+from jaxkern._arch import capability_of
+from jaxkern._autodiff import library, tree
+from jaxkern._autodiff.activity import is_sum
+from jaxkern._autodiff.code import Copier
+from jaxkern._autodiff.expand import expand
 from jaxkern._autodiff.flatten import Flattener
 from jaxkern._autodiff.reading import DYNAMIC
-from jaxkern._autodiff.simplify import pruned
-from jaxkern._autodiff.threads import Threads
+from jaxkern._autodiff.threads import Threads, size_of
 from jaxkern._autodiff.tree import Memory, Routine, Start
 from jaxkern._ptx import analysis, ir
 from jaxkern._ptx.ir import Instruction, Register
@@ -41,9 +43,7 @@ def emit(
     message: Callable[[int], str],
 ) -> Emitted:
     """`head` is the kernel to fill. `message` says that a tape of so many bytes has overflowed."""
-    expander = _Expander(routine)
-    expander.nodes(routine.body)
-    routine = pruned(dataclasses.replace(routine, body=expander.code.body))
+    routine = expand(routine, capability_of(original.target[0]))
     places = _Places(routine, max_shared)
     places.nodes(routine.body)
     flat = Flattener(places.code.body, message)
@@ -75,53 +75,6 @@ def emit(
 
 def _internal(item: ir.Function | ir.Variable) -> ir.Item:
     return item._replace(linkage="") if item.linkage != "extern" else item
-
-
-class _Expander(Copier):
-    """Replaces what is no PTX, but for the calls."""
-
-    def __init__(self, routine: Routine) -> None:
-        super().__init__()
-        self.routine = routine
-
-    def instruction(self, old: Instruction) -> None:
-        code, block = self.code, self.routine.block
-        name = old.modifiers[0] if old.opcode == "jk" else None
-        if name == "times":
-            self.bind(old, [self._times(old)])
-        elif name == "gather":
-            mask = code.op(32, "mov.b32", self.operand(old.operands[1]))
-            self.bind(old, [meetings.gather(code, block, mask)])
-        elif name == "finish":
-            (meetings.start if "start" in old.modifiers else meetings.finish)(code, block)
-        elif "together" in old.modifiers:
-            self._add_together(self.renamed(old))
-        else:
-            super().instruction(old)
-
-    def _times(self, old: Instruction) -> Register:
-        """Zero times anything is zero. Zeroing the other factor leaves a product that can fuse."""
-        code, kind = self.code, old.modifiers[-1]
-        a, b = map(self.operand, old.operands[1:])
-        zero = number(0, a.bits)
-
-        def unless_zero(value: Register, other: Register) -> Register:
-            return code.select(code.op(1, f"setp.neu.{kind}", other, zero), value, zero)
-
-        left = unless_zero(a, b) if "either" in old.modifiers else a
-        return code.op(a.bits, f"mul.{kind}", left, unless_zero(b, a))
-
-    def _add_together(self, add: Instruction) -> None:
-        """A whole warp adds to one place: it sums first."""
-        code, (place, value), spelling = self.code, add.operands, f"red.add.{add.modifiers[-1]}"
-        assert isinstance(value, Register)
-        is_full = code.op(1, "setp.eq.u32", code.op(32, "activemask.b32"), warps.FULL)
-        with code.when(is_full):
-            whole = warps.summed(code, value)
-        is_first = code.op(1, "setp.eq.u32", code.special("laneid"), 0)
-        chosen = code.select(is_full, whole, value)
-        with code.when(code.either(is_first, code.negation(is_full))):
-            code.emit(spelling, place, chosen)
 
 
 class _Places(Copier):
@@ -170,9 +123,12 @@ class _Places(Copier):
         )
 
     def _count_copies(self, memory: Memory) -> int:
+        """A power of two. Each copy keeps the alignment of its widest access."""
         accesses = self.threads.accesses[memory.name]
-        is_sum = all(each.spelling.startswith("red.add.f") for each in accesses)
-        if not (is_sum and accesses and memory.is_kept and memory.start is Start.ZERO):
+        only_sums = all(each.opcode == "red" and is_sum(each) for each in accesses)
+        if not (only_sums and accesses and memory.is_kept and memory.start is Start.ZERO):
+            return 1
+        if memory.size % max(map(size_of, accesses)):
             return 1
         blocks = math.prod(self.routine.grid)
         atoms = {atom for each in accesses for atom in self.threads.offset(each).terms}

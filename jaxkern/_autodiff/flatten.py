@@ -68,19 +68,18 @@ class Flattener:
             self._nodes(node.body, is_last=False)
 
     def _loop(self, node: Loop) -> None:
-        code, head, end = self.code, ir.fresh("$loop"), ir.fresh("$end")
-        for each in node.carried:
-            _move(code, each.register, self._real(each.first))
+        """A carried register must keep its last value, so the next one waits in another."""
+        code, head = self.code, ir.fresh("$loop")
+        waiting = [(each, register(each.register.bits)) for each in node.carried]
+        for each, value in waiting:
+            _move(code, value, self._real(each.first))
         code.label(head)
-        self._nodes(node.body, is_last=False)
-        code.emit("bra", ir.Name(end), guard=ir.negated(self._real(node.again)))
-        following = [register(each.register.bits) for each in node.carried]
-        for each, value in zip(node.carried, following, strict=True):
-            _move(code, value, self._real(each.next))
-        for each, value in zip(node.carried, following, strict=True):
+        for each, value in waiting:
             _move(code, each.register, value)
-        code.emit("bra", ir.Name(head))
-        code.label(end)
+        self._nodes(node.body, is_last=False)
+        for each, value in waiting:
+            _move(code, value, self._real(each.next))
+        code.emit("bra", ir.Name(head), guard=self._real(node.again))
 
     def _instruction(self, each: Instruction) -> None:
         self.code.location = each.location

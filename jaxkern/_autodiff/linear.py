@@ -65,6 +65,12 @@ class Context(NamedTuple):
         return Context(every[:_MOST_GUARDS], is_exact, (*self.around, node))
 
 
+class Division(NamedTuple):
+    dividend: Linear  # It is not negative.
+    divisor: int
+    results: dict[Register, str]  # each with "div" or "rem"
+
+
 class Trips(NamedTuple):
     """The most iterations of a loop. They are `decided` if no data has a say in that."""
 
@@ -83,6 +89,8 @@ class Integers:
         self.trips: dict[Loop, Trips] = {}
         self.steps: dict[Register, ir.Operand] = {}  # of carried registers that only count
         self._forms: MutableMapping[Register, Linear] = {}
+        # The quotient and the remainder of each division by a constant that is no plain digit.
+        self.divisions: dict[Hashable, Division] = {}
         self._indices: dict[str, Linear] = {}
         self._declare_indices(routine)
         self._visit(routine.body, Context())
@@ -220,7 +228,7 @@ class Integers:
             ranges = [self._signed_range(x, result.bits, at) for x in operands[:2]]
             return min(ranges[0][0], ranges[1][0]), max(ranges[0][1], ranges[1][1])
         if values[0] and len(forms) == 2 and not forms[1].terms and ranges[0][0] >= 0:
-            found = self._digits(name, values[0], ranges[1][0], at)
+            found = self._digits(name, values[0], ranges[1][0], result, at)
         return found or _range(name, ranges, result.bits)
 
     def _signed_range(self, operand: ir.Operand, bits: int, at: Context) -> tuple[int, int]:
@@ -247,7 +255,9 @@ class Integers:
         rest = [self.form(x, at, depth) for x in operands[2:]]
         return _arithmetic(name.replace("wide", "lo"), [a, b, *rest])
 
-    def _digits(self, name: str, value: Linear, operand: int, at: Context) -> Linear | None:
+    def _digits(
+        self, name: str, value: Linear, operand: int, result: Register, at: Context
+    ) -> Linear | None:
         """A division or a mask that only takes a form apart, as `tid >> 5` does."""
         if name == "or":
             is_free = value.modulus % (step := 1 << operand.bit_length()) == 0
@@ -262,6 +272,8 @@ class Integers:
         low = value.plus(high, -operand)
         more = self.lower(low, at) // operand
         if self.upper(low, at) // operand != more:
+            key = frozenset(value.terms.items()), value.constant, operand
+            self.divisions.setdefault(key, Division(value, operand, {}))[2][result] = name
             return None
         return high.shifted(more) if name == "div" else low.shifted(-more * operand)
 

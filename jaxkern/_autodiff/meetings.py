@@ -156,7 +156,7 @@ def idle_back(code: Code, count: Register) -> None:
         code.emit("barrier.sync", 0)
 
 
-# What `jk.finish` and `jk.gather` expand to.
+# What `jk.finish 0`, `jk.finish 1` and `jk.gather` expand to.
 
 
 def _words(code: Code, block: tuple[int, int, int]) -> tuple[ir.Element, ir.Element, Register]:

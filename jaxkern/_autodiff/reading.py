@@ -82,7 +82,7 @@ class _Reader:
             address = self.addresses[buffer or _NULL].to_bytes(8, "little")
             self.known[names[parameter]][offset : offset + 8] = address
         own = {v.name for v in (*entry.variables, *module.variables.values()) if v.space in _OWN}
-        self.pointers = Pointers(entry, slots, own)
+        self.pointers = Pointers(entry, slots, own | slots.keys())
         self.stored = {
             memory
             for each in entry.instructions
@@ -222,12 +222,14 @@ class _Reader:
     def _reaches(
         self, memory: str, address: ir.Operand, more: int = 0
     ) -> tuple[Register, Register]:
-        """The offset of an address in a memory, and whether it is inside."""
+        """The offset of an address in a memory, and whether that memory is the nearest."""
         if isinstance(address, ir.Name):
             address = constant(self._named(address) or 0, 64)
         bits = address.bits if isinstance(address, Register) else 64
         offset = self.code.op(bits, f"add.s{bits}", address, more - self.addresses[memory])
-        return offset, self.code.op(1, f"setp.lt.u{bits}", offset, self.memories[memory].size)
+        step = _SHARED_STEP if self.memories[memory].space == "shared" else _STEP
+        centred = self.code.op(bits, f"add.s{bits}", offset, step // 2)
+        return offset, self.code.op(1, f"setp.lt.u{bits}", centred, step)
 
     def _access(self, written: ir.Operand, new: Instruction, position: int) -> list[Register]:
         address, names = new.operands[position], self._memories(written)

@@ -27,7 +27,7 @@ from jaxkern._autodiff.simplify import pruned
 from jaxkern._autodiff.tape import Tape
 from jaxkern._autodiff.threads import Spread, Threads
 from jaxkern._autodiff.tree import If, Loop, Memory, Node, Routine, constant
-from jaxkern._autodiff.values import converted, total
+from jaxkern._autodiff.values import Real, converted, total
 from jaxkern._ptx import ir, opcodes
 from jaxkern._ptx.builder import register
 from jaxkern._ptx.ir import Instruction, Register
@@ -82,10 +82,10 @@ def _sweep(
             _sweep(ahead, back, before + nodes[:-1], last.body)
         return
     if met.gathers:
-        code.emit("jk.finish.start")
+        code.emit("jk.finish", 0)
     ahead.nodes(nodes)
     if met.gathers:
-        code.emit("jk.finish")
+        code.emit("jk.finish", 1)
     idled = meetings.idle(code) if met.idles else None
     with code.when(code.op(1, "jk.fits")):
         if idled is not None:
@@ -296,9 +296,12 @@ class _ReverseSweep(Copier):
             if lane.rule is None or lane.result.slots[-1] not in self.cotangents:
                 continue
             given = self.cotangents.pop(lane.result.slots[-1])
-            for source, slope in arithmetic.slopes(self.code, self.get, old, lane):
+            slopes = collections.Counter(arithmetic.slopes(self.code, self.get, old, lane))
+            for (source, slope), count in slopes.items():
                 if self.activity.bits(source):
                     cotangent = converted(self.code, given, slope.bits)
+                    if count > 1:  # as in a square
+                        cotangent = (Real(self.code, cotangent) * count).register
                     spelling = f"jk.times.f{slope.bits}"
                     self._add(source, self.code.op(slope.bits, spelling, cotangent, slope))
 

@@ -52,6 +52,17 @@ class Shadows:
 
     def __init__(self, activity: Activity, mark: str) -> None:
         self.activity = activity
+        # Where a derivative may be loaded from. A store of a constant there must leave a zero.
+        self._watched = {
+            name: {
+                activity.site(access, word)
+                for access in activity.threads.accesses[name]
+                if access.opcode in ("ld", "atom")
+                for word in words(access, is_stored=False)
+                if activity.bits(word.slot)
+            }
+            for name in activity.contents
+        }
         self.of = {
             name: self._shadow(name, f"{name}{mark}")
             for name in activity.memories
@@ -95,6 +106,7 @@ class Shadows:
             start,
             dtype if self.activity.is_typed(name) else f"float{shadow.bits}",
             f"derivative of {own.label or ir.stem(name)}",
+            narrow=own.dtype if dtype != own.dtype and self.activity.is_typed(name) else "",
             is_kept=is_kept,
         )
 
@@ -114,7 +126,7 @@ class Shadows:
         for word in words(access, is_stored):
             site = activity.site(access, word)
             may_end = site.modulus % grain or site.residue % grain == grain - 2
-            if may_end and (is_typed or activity.held(access, word).kinds):
+            if may_end and (is_typed or any(map(site.meets, self._watched[place.array.name]))):
                 cells[word.offset // grain] = word.slot
         if not cells:
             return []
@@ -167,6 +179,12 @@ def store(code: Code, run: Cells, values: list[Register], modifiers: str = "") -
 def exchange(code: Code, run: Cells, values: list[Register]) -> list[Register]:
     pairs = zip(run.each(), values, strict=True)
     return [code.op(run.bits, f"atom.exch.b{run.bits}", one.place, value) for one, value in pairs]
+
+
+def add(code: Code, run: Cells, values: list[Register], is_together: bool) -> None:
+    """Atomically. `is_together` says that the lanes of a warp all add to one place."""
+    how = "together." if is_together else ""
+    code.emit(f"red.{how}add.{run.spelling}", run.place, _operand(values))
 
 
 def _operand(values: list[Register]) -> ir.Operand:

@@ -6,23 +6,24 @@ import collections
 import dataclasses
 from collections.abc import Iterator
 
-from jaxkern._autodiff import fold, tree
+from jaxkern._autodiff import fold, sums, tree
 from jaxkern._autodiff.code import Copier
 from jaxkern._autodiff.linear import Integers
+from jaxkern._autodiff.promote import promote
 from jaxkern._autodiff.tree import Carried, If, Loop, Node, Routine, constant, value_of
 from jaxkern._ptx import opcodes
 from jaxkern._ptx.ir import Instruction, Register
 from jaxkern._ptx.opcodes import Effect
 
-_MOST_UNROLLED = 12  # iterations
-_LARGEST_UNROLLED = 400  # instructions, once unrolled
+_MOST_UNROLLED = 16  # iterations
+_LARGEST_UNROLLED = 512  # instructions, once unrolled
 _REMOVABLE = Effect.LOADS | Effect.WARP
 
 
 def simplify(routine: Routine) -> Routine:
     """Each round may decide more, once the last has unrolled a loop or dropped a branch."""
-    for _ in range(4):
-        routine = pruned(routine)
+    for _ in range(6):
+        routine = pruned(promote(routine))
         simplifier = _Simplifier(Integers(routine))
         simplifier.nodes(routine.body)
         routine = dataclasses.replace(routine, body=simplifier.code.body)
@@ -45,6 +46,11 @@ class _Simplifier(Copier):
             self.has_changed = True
 
     def loop(self, old: Loop) -> None:
+        if found := sums.as_atomic(old, self.integers.definitions):
+            self.instruction(found[0])
+            self.values[old.carried[0].register] = self.get(found[1])
+            self.has_changed = True
+            return
         trips = 1 if self.integers.trips[old].most == 1 else self._few_trips(old)
         if trips is None:
             self.has_changed |= any(each.next in each[:2] for each in old.carried)

@@ -54,6 +54,7 @@ class Tape:
     def __init__(self, name: str, routine: Routine, size: Capacity, code: Code) -> None:
         self.name, self.routine, self.size, self.code = name, routine, size, code
         self.top = tree.at(f"top of {name}")
+        self.is_used = False
         code.emit("st.b32", self.top, constant(0, 32))
         block = code.flat_index("ctaid", routine.grid, 64)
         thread = code.flat_index("tid", routine.block, 64)
@@ -87,17 +88,15 @@ class Tape:
         return [tree.at(self.name, offset, i * row, group) for i, group in enumerate(groups)]
 
     def push(self, values: Sequence[Register], group: int = 0) -> None:
-        code = self.code
-        words = [word for value in values for word in _words(code, value)]
-        before, after = self._move(len(words))
-        fits = code.op(1, "setp.le.s32", after, self.size.words)
-        with code.when(fits):
-            places = self._places(before, range(group, group + len(words)))
+        """Past the end it overwrites the last words, with no branch. `check` then says so."""
+        words = [word for value in values for word in _words(self.code, value)]
+        before, last = self._move(len(words))[0], self.size.words - len(words)
+        if last >= 0:
+            top = self.code.op(32, "min.s32", before, last)
+            places = self._places(top, range(group, group + len(words)))
             for place, word in zip(places, words, strict=True):
-                code.emit("st.b32", place, word)
-        if self.size.is_sure:  # A fault in that proof must not pass as a result.
-            with code.when(code.negation(fits)):
-                code.emit("trap")
+                self.code.emit("st.b32", place, word)
+        self.is_used = True
 
     def pop(self, like: Sequence[Register], group: int) -> list[Register]:
         count = size_of(like)
@@ -113,14 +112,18 @@ class Tape:
 
     def check(self) -> Register:
         """Reports an overflow, and gives whether all that was pushed is there."""
-        if self.size.is_sure:
+        code = self.code
+        if not self.is_used:
             return tree.TRUE
-        fits = self.code.op(1, "setp.le.s32", self.code.op(32, "ld.b32", self.top), self.size.words)
-        with self.code.when(self.code.negation(fits)):
-            before = self.code.op(32, "atom.or.b32", tree.at(OVERFLOW), 1)
-            with self.code.when(self.code.op(1, "setp.eq.u32", before, 0)):
-                self.code.emit("jk.report", 4 * self.size.words)
-        return fits
+        fits = code.op(1, "setp.le.s32", code.op(32, "ld.b32", self.top), self.size.words)
+        with code.when(code.negation(fits)):
+            if self.size.is_sure:  # A fault in that proof must not pass as a result.
+                code.emit("trap")
+            else:
+                before = code.op(32, "atom.or.b32", tree.at(OVERFLOW), 1)
+                with code.when(code.op(1, "setp.eq.u32", before, 0)):
+                    code.emit("jk.report", 4 * self.size.words)
+        return tree.TRUE if self.size.is_sure else fits
 
 
 def _words(code: Code, value: Register) -> list[Register]:

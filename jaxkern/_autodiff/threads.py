@@ -9,6 +9,7 @@ import math
 from typing import NamedTuple
 
 from jaxkern._autodiff import tree
+from jaxkern._autodiff.digits import Digits
 from jaxkern._autodiff.linear import Atom, Context, Integers, Linear
 from jaxkern._autodiff.tree import If, Loop, Node, Routine
 from jaxkern._ptx import ir, opcodes
@@ -157,36 +158,29 @@ class Threads:
         """Whether each place that it touches is touched once in all, by it."""
         loops = [node for node in self.context(access).around if isinstance(node, Loop)]
         rivals = self._rivals(access)
-        return len(rivals or ()) == 1 and self._separates([access], self._owners(access) + loops)
+        if rivals is None or len({self.offset(each).constant for each in rivals}) < len(rivals):
+            return False
+        return self._separates(rivals, self._owners(access) + loops)
 
     def is_private(self, access: Instruction) -> bool:
         """Whether no other thread touches what this one does."""
         if self.routine.memories[tree.memory_of(access) or ""].space not in _COMMON:
             return True
-        rivals, form = self._rivals(access), self.offset(access)
-        if rivals is None or any(self.offset(x) != form for x in rivals):
-            return False
-        return self._separates(rivals, self._owners(access))
+        rivals = self._rivals(access)
+        return rivals is not None and self._separates(rivals, self._owners(access))
 
     def _separates(self, accesses: list[Instruction], atoms: list[Atom]) -> bool:
-        """Whether an offset tells the value of each of these atoms, as digits do."""
-        contexts = [self.context(access) for access in accesses]
-
-        def span(form: Linear) -> int:
-            high = max(self.integers.upper(form, at) for at in contexts)
-            return high - min(self.integers.lower(form, at) for at in contexts)
-
-        form, size = self.offset(accesses[0]), max(map(size_of, accesses))
-        if span(form) >= 2**31 and any(_is_narrow(access) for access in accesses):
+        """Whether an offset tells which constant it has, and the value of each of these atoms."""
+        forms = list(map(self.offset, accesses))
+        if any(form.terms != forms[0].terms for form in forms):
             return False
-        if any(atom not in form.terms and span(Linear({atom: 1})) > 0 for atom in atoms):
+        contexts = tuple({id(at): at for at in map(self.context, accesses)}.values())
+        digits = Digits(self.integers, contexts)
+        if digits.span(forms[0]) >= (2**31 if any(map(_is_narrow, accesses)) else 2**62):
             return False
-        lower = Linear({})
-        for atom, factor in sorted(form.terms.items(), key=lambda term: abs(term[1])):
-            if span(Linear({atom: 1})) > 0 and span(lower) + size > abs(factor):
-                return False
-            lower = lower.plus(Linear({atom: factor}))
-        return span(form) < 2**62
+        constants = [form.constant for form in forms]
+        told = digits.told(forms[0], max(map(size_of, accesses)), constants)
+        return told is not None and all(a in told or not digits.span(Linear({a: 1})) for a in atoms)
 
     def count(self, access: Instruction) -> int | None:
         """How often it runs in the whole launch, where the guards tell."""

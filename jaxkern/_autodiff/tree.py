@@ -63,6 +63,7 @@ class Memory:
     dtype: str = "uint8"  # of a buffer
     label: str = ""  # for messages
     variable: ir.Variable | None = None  # None for a buffer, and for what a derivative adds
+    narrow: str = ""  # the dtype of 16 bits that it stands for, if it is a wider derivative
     is_read_only: bool = False
     is_kept: bool = False  # whether the launch returns it
 

@@ -50,7 +50,7 @@ class Real:
 
     def __rtruediv__(self, other: float) -> Real:
         """The approximate reciprocal of a float is off by one bit at most, and far quicker."""
-        inverse = self.apply("rcp.approx" if self.bits == 32 else "rcp.rn")
+        inverse = self.apply("rcp.approx.ftz" if self.bits == 32 else "rcp.rn")
         return inverse if other == 1 else inverse * other
 
     def __neg__(self) -> Real:

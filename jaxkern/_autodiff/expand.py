@@ -1,0 +1,146 @@
+"""The last changes to a tree: what is no PTX is expanded, and memory traffic is trimmed.
+
+They come after every derivative, since none could see through them. A product that skips zeros,
+for one, has the derivative of a plain product.
+"""
+
+from __future__ import annotations
+
+import collections
+import dataclasses
+
+from jaxkern._autodiff import meetings, sums, tree
+from jaxkern._autodiff.activity import is_sum
+from jaxkern._autodiff.arithmetic import piece
+from jaxkern._autodiff.code import Copier, number
+from jaxkern._autodiff.simplify import pruned
+from jaxkern._autodiff.tree import Node, Routine, constant
+from jaxkern._ptx import ir, opcodes
+from jaxkern._ptx.ir import Instruction, Register
+
+_NARROW = {"float16": "f16", "bfloat16": "bf16"}
+_MOST_EARLY = 16  # words that are loaded before they are needed
+
+
+def expand(routine: Routine, capability: int) -> Routine:
+    opcodes_of = collections.defaultdict(set)
+    for each in tree.instructions(routine.body):
+        opcodes_of[tree.memory_of(each)].add(each.opcode)
+    # Where nothing is summed, a derivative of 16 bits need not be widened around the launch.
+    narrow = {
+        name: dataclasses.replace(memory, dtype=memory.narrow, size=memory.size // 2)
+        for name, memory in routine.memories.items()
+        if memory.narrow and opcodes_of[name] in ({"ld"}, {"st"})
+    }
+    expander = _Expander(
+        routine, {name: _NARROW[m.dtype] for name, m in narrow.items()}, capability
+    )
+    expander.nodes(routine.body)
+    memories = routine.memories | narrow
+    routine = pruned(dataclasses.replace(routine, body=expander.code.body, memories=memories))
+    accesses = [each for each in tree.instructions(routine.body) if tree.stores(each)]
+    return dataclasses.replace(
+        routine, body=_loads_first(routine.body, {*map(tree.memory_of, accesses)})
+    )
+
+
+class _Expander(Copier):
+    def __init__(self, routine: Routine, narrow: dict[str, str], capability: int) -> None:
+        super().__init__()
+        self.routine, self.narrow, self.capability = routine, narrow, capability
+        self.products: dict[ir.Operand, Instruction] = {}
+
+    def instruction(self, old: Instruction) -> None:
+        code, block, memory = self.code, self.routine.block, tree.memory_of(old)
+        name = old.modifiers[0] if old.opcode == "jk" else None
+        if name == "times":
+            self.products[old.operands[0]] = old
+            self.bind(old, [self._product(old, None)])
+        elif old.spelling in ("add.f32", "add.f64") and self.products.keys() & old.operands[1:]:
+            other, product = sorted(old.operands[1:], key=self.products.__contains__)
+            self.bind(old, [self._product(self.products[product], self.operand(other))])
+        elif name == "gather":
+            mask = code.op(32, "mov.b32", self.operand(old.operands[1]))
+            self.bind(old, [meetings.gather(code, block, mask)])
+        elif name == "finish":
+            (meetings.finish if old.operands[0] else meetings.start)(code, block)
+        elif memory in self.narrow:
+            self._narrow_access(old, self.narrow[memory])
+        elif memory and is_sum(old) and (old.opcode == "red" or "bf16" in old.modifiers[-1]):
+            is_global = self.routine.memories[memory].space == "global"
+            self.bind(old, sums.expand(code, self.renamed(old), is_global, self.capability))
+        else:
+            super().instruction(old)
+
+    def _product(self, times: Instruction, addend: Register | None) -> Register:
+        """Zero times anything is zero. ptxas makes the choice a predicate on the product."""
+        code, kind = self.code, times.modifiers[-1]
+        a, b = map(self.operand, times.operands[1:])
+        zero = number(0, a.bits)
+        counts = code.op(1, f"setp.neu.{kind}", a, zero)
+        if "either" in times.modifiers:
+            counts = code.op(1, f"setp.neu.and.{kind}", b, zero, counts)
+        if addend is None:
+            return code.select(counts, code.op(a.bits, f"mul.{kind}", a, b), zero)
+        return code.select(counts, code.op(a.bits, f"fma.rn.{kind}", a, b, addend), addend)
+
+    def _narrow_access(self, old: Instruction, kind: str) -> None:
+        code, place, count = self.code, tree.element(old), opcodes.access(old)[1]
+        assert place is not None
+        base, offset = place.at.base, place.at.offset // 2
+        if isinstance(base, Register):
+            whole = code.op(base.bits, f"add.s{base.bits}", self.get(base), place.at.offset)
+            base, offset = code.op(base.bits, f"shr.u{base.bits}", whole, 1), 0
+        place, bits = place._replace(at=ir.Address(base, offset)), 16 * count
+        if old.opcode == "st":
+            values = map(self.operand, ir.lanes(old.operands[1]))
+            halves = tuple(code.op(16, f"cvt.rn.{kind}.f32", value) for value in values)
+            packed = code.op(bits, f"mov.b{bits}", ir.Vector(halves)) if count > 1 else halves[0]
+            code.emit(f"st.b{bits}", place, packed)
+            return
+        packed = code.op(bits, f"ld.b{bits}", place)
+        halves = tuple(piece(code, packed, 16, index) for index in range(count))
+        if kind == "f16":
+            self.bind(old, [code.op(32, "cvt.f32.f16", half) for half in halves])
+        else:
+            self.bind(
+                old, [code.op(32, "mov.b32", ir.Vector((constant(0, 16), x))) for x in halves]
+            )
+
+
+def _loads_first(nodes: list[Node], stored: set[str | None]) -> list[Node]:
+    """Moves loads to the start of their run of instructions, with what computes their addresses.
+
+    A cotangent is wanted only after the forward sweep. ptxas moves no load over the branches in a
+    division or a sine, so a thread would wait for memory twice.
+    """
+    found: list[Node] = []
+    run: list[Instruction] = []
+    for node in nodes:
+        if isinstance(node, Instruction):
+            run.append(node)
+        else:
+            found += [
+                *_hoisted(run, stored),
+                dataclasses.replace(node, body=_loads_first(node.body, stored)),
+            ]
+            run = []
+    return found + _hoisted(run, stored)
+
+
+def _hoisted(run: list[Instruction], stored: set[str | None]) -> list[Node]:
+    needs: dict[Register, set[int] | None] = {}  # the instructions behind it, if they may move
+    early: set[int] = set()
+    words = 0
+    for index, each in enumerate(run):
+        is_load = each.opcode == "ld" and tree.memory_of(each) not in stored
+        is_cheap = tree.is_pure(each) and "f" not in each.modifiers[-1] and each.opcode != "jk"
+        sources = [needs.get(source, set()) for source in opcodes.reads(each)]
+        own = None
+        if (is_load or is_cheap) and None not in sources:
+            own = {index}.union(*sources)  # type: ignore[arg-type]
+            own = own if len(own) <= 32 else None
+        needs |= dict.fromkeys(opcodes.writes(each), own)
+        if is_load and own and (words := words + len(opcodes.writes(each))) <= _MOST_EARLY:
+            early |= own
+    return [run[i] for i in sorted(range(len(run)), key=lambda i: i not in early)]

@@ -1,0 +1,116 @@
+"""Atomic sums: as sources spell them where the hardware has none, and as they are emitted."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from jaxkern._autodiff import tree, warps
+from jaxkern._autodiff.code import Code, number
+from jaxkern._autodiff.tree import Loop, Node, constant, value_of
+from jaxkern._autodiff.values import total
+from jaxkern._ptx import ir
+from jaxkern._ptx.ir import Instruction, Register
+
+_ONES = {"bf16": 0x3F80, "bf16x2": 0x3F803F80}
+
+
+def as_atomic(
+    loop: Loop, definitions: Mapping[Register, Node]
+) -> tuple[Instruction, Register] | None:
+    """The sum that a loop around `atomicCAS` stands for, and the register with its result.
+
+    Before sm_90, CUDA's own `atomicAdd` of a bfloat16 is such a loop.
+    """
+    effects = [x for x in loop.body if not (isinstance(x, Instruction) and tree.is_pure(x))]
+    swap = effects[0] if len(effects) == len(loop.carried) == 1 else None
+    if not isinstance(swap, Instruction) or "cas" not in swap.modifiers:
+        return None
+    (carried,), (result, place, expected, new) = loop.carried, swap.operands
+    inside, test, add = tree.defined_in(loop), definitions.get(loop.again), definitions.get(new)  # type: ignore[arg-type]
+    if not (isinstance(test, Instruction) and isinstance(add, Instruction)):
+        return None
+    differs = "setp.ne."
+    if test.opcode == "not" and isinstance(inner := definitions.get(test.operands[1]), Instruction):  # type: ignore[arg-type]
+        test, differs = inner, "setp.eq."
+    is_retry = test.spelling.startswith(differs) and {*test.operands[1:]} == {result, expected}
+    if not (is_retry and (expected, result) == (carried.register, carried.next)):
+        return None
+    kind, terms = add.modifiers[-1], list(add.operands[1:])
+    if add.opcode == "fma":
+        terms = [x for x in terms[:2] if kind not in _ONES or value_of(x) != _ONES[kind]] + terms[
+            2:
+        ]
+    others = [term for term in terms if term != expected]
+    if add.opcode not in ("add", "fma") or "f" not in kind or (len(terms), len(others)) != (2, 1):
+        return None
+    if not inside.isdisjoint([*ir.leaves(place), others[0]]):
+        return None
+    spelling = f"atom.add.noftz.{kind}" if "16" in kind else f"atom.add.{kind}"
+    return tree.retyped(swap, spelling, result, place, others[0]), carried.next
+
+
+def expand(code: Code, add: Instruction, is_global: bool, capability: int) -> list[Register]:
+    """Builds an atomic sum from instructions that the target has."""
+    place, value = add.operands[-2:]
+    kind, values = add.modifiers[-1], ir.lanes(value)
+    assert isinstance(place, ir.Element)
+    if kind in _ONES and capability < 90:
+        return [_swapped(code, place, value, kind)][: add.opcode == "atom"]
+    if "together" in add.modifiers:
+        _add_together(code, place, list(values), kind)  # type: ignore[arg-type]
+    elif values[1:] and not (is_global and capability >= 90 and kind != "f64"):
+        _add_each(code, place, list(values), kind)  # type: ignore[arg-type]
+    else:
+        return code.add(add)
+    return []
+
+
+def _swapped(code: Code, place: ir.Element, value: ir.Operand, kind: str) -> Register:
+    bits = 8 * ir.TYPE_SIZES[kind]
+    with code.loop() as loop:
+        expected = code.carry(loop, constant(0, bits))
+        new = code.op(bits, f"fma.rn.{kind}", value, constant(_ONES[kind], bits), expected)
+        found = code.op(bits, f"atom.cas.b{bits}", place, expected, new)
+        code.advance(loop, {expected: found})
+        loop.again = code.op(1, f"setp.ne.b{bits}", found, expected)
+    return found
+
+
+def _add_each(code: Code, place: ir.Element, values: list[Register], kind: str) -> None:
+    for index, value in enumerate(values):
+        if value != number(0, value.bits):
+            own = place.at._replace(offset=place.at.offset + index * value.bits // 8)
+            code.emit(f"red.add.{kind}", place._replace(at=own), value)
+
+
+def _add_together(code: Code, place: ir.Element, values: list[Register], kind: str) -> None:
+    """All lanes add to one place, so a whole warp sums first.
+
+    Of several values, each lane keeps half at each step and hands over the rest. Four then take
+    six shuffles, and not twenty.
+    """
+    is_full = code.op(1, "setp.eq.u32", code.op(32, "activemask.b32"), warps.FULL)
+    lane, count = code.special("laneid"), len(values)
+    with code.when(code.negation(is_full)):
+        _add_each(code, place, values, kind)
+    with code.when(is_full):
+        for bit in (16, 8)[: count.bit_length() - 1]:
+            is_upper = code.op(1, "setp.ne.u32", code.op(32, "and.b32", lane, bit), 0)
+            pairs = zip(values[: len(values) // 2], values[len(values) // 2 :], strict=True)
+            shuffle = warps.Shuffle("bfly", bit, 31, warps.FULL)
+            values = [
+                total(
+                    code,
+                    code.select(is_upper, b, a),
+                    warps.shuffled(code, shuffle, code.select(is_upper, a, b)),
+                )
+                for a, b in pairs
+            ]
+        width = 32 // count
+        whole = warps.summed(code, values[0], 32 - width)
+        base = place.at.base if isinstance(place.at.base, Register) else constant(0, 32)
+        index = code.op(base.bits, f"cvt.u{base.bits}.u32", code.op(32, "div.u32", lane, width))
+        offset = code.op(base.bits, f"mad.lo.s{base.bits}", index, whole.bits // 8, base)
+        own = place._replace(at=place.at._replace(base=offset)) if count > 1 else place
+        with code.when(code.op(1, "setp.eq.u32", code.op(32, "and.b32", lane, width - 1), 0)):
+            code.emit(f"red.add.{kind}", own, whole)
