@@ -59,6 +59,8 @@ class _Expander(Copier):
         elif old.spelling in ("add.f32", "add.f64") and self.products.keys() & old.operands[1:]:
             other, product = sorted(old.operands[1:], key=self.products.__contains__)
             self.bind(old, [self._product(self.products[product], self.operand(other))])
+        elif name == "flat":
+            self.bind(old, [self.operand(old.operands[1])])
         elif name == "gather":
             mask = code.op(32, "mov.b32", self.operand(old.operands[1]))
             self.bind(old, [meetings.gather(code, block, mask)])

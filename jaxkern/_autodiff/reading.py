@@ -14,7 +14,7 @@ import struct
 from typing import NamedTuple
 
 from jaxkern._autodiff import structure, tree
-from jaxkern._autodiff.code import Code, number
+from jaxkern._autodiff.code import Code, float_of, number
 from jaxkern._autodiff.tree import Memory, Routine, Start, Underivable, constant, retyped
 from jaxkern._ptx import flow, ir, opcodes
 from jaxkern._ptx.ir import Instruction, Register
@@ -189,8 +189,12 @@ class _Reader:
         if any(name[0] != "%" for name in names):  # A function, which only a call could use.
             return [constant(0, result.bits) for result in opcodes.writes(new)]
         if new.opcode in ("add", "sub", "mul") and _may_fuse(new):
-            return [self._rounded(new)]
-        return self.code.add(new)
+            results = [self._rounded(new)]
+        else:
+            results = self.code.add(new)
+        if _rounds_to_integer(new):
+            return [self.code.op(x.bits, f"jk.flat.f{x.bits}", x, 0) for x in results]
+        return results
 
     def _rounded(self, new: Instruction) -> Register:
         """Decides now what is fused. ptxas might fuse a value otherwise where the reverse sweep
@@ -317,6 +321,18 @@ def _unsupported(instruction: Instruction) -> str | None:
     if not is_plain or (Effect.OTHER in opcodes.effect(instruction) and opcode != "nanosleep"):
         return f"There is no rule for the instruction `{instruction.spelling}`."
     return None
+
+
+def _rounds_to_integer(instruction: Instruction) -> bool:
+    """Whether it adds about 2^23 or 1.5 * 2^23 to a float, which leaves no room for a fraction.
+
+    Sines and exponentials reduce their argument so, CUDA's of a half among them.
+    """
+    addends = {"add": (1, 2), "sub": (2,), "fma": (3,)}.get(instruction.opcode, ())
+    unit = {"f32": 2**23, "f64": 2**52}.get(instruction.modifiers[-1]) if addends else None
+    operands = (instruction.operands[position] for position in addends if unit)
+    sizes = [abs(float_of(x) or 0) for x in operands if isinstance(x, Register)]
+    return any(0 <= size - magic * (unit or 0) < 1024 for size in sizes for magic in (1, 1.5))
 
 
 def _may_fuse(instruction: Instruction) -> bool:

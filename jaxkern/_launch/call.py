@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 
+from jaxkern._arch import HOPPER
 from jaxkern._arguments.bind import Binder
 from jaxkern._arguments.binding import Binding, Role
 from jaxkern._arguments.fields import hint
@@ -81,7 +82,7 @@ def call(
 
 
 def _check_written(name: str, shape: Geometry, binding: Binding, target: Device) -> None:
-    if binding.descriptors and target.capability < 90:
+    if binding.descriptors and target.capability < HOPPER:
         if target.is_interpreter:
             limits.needs_gpu(name, "a tensor map")
         raise LaunchError(f"{name}: tensor maps need sm_90 or later, not {target.arch}.")

@@ -19,13 +19,13 @@ from jax.interpreters import ad, mlir
 
 from jaxkern._arguments.binding import Binding, Buffer, Role
 from jaxkern._autodiff.derive import Step
-from jaxkern._call.layout import Shape
 from jaxkern._call.primitive import define
 from jaxkern._launch import derived
 from jaxkern._launch.launch import Launch
 from jaxkern._launch.lowering import check_platform
 from jaxkern._launch.origins import no_transpose
 from jaxkern._launch.primitive import launch_p
+from jaxkern._types import Shape
 
 
 @dataclasses.dataclass(frozen=True, repr=False)

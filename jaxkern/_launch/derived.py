@@ -21,7 +21,6 @@ from jaxkern._autodiff.order import FAILED
 from jaxkern._autodiff.reading import Facts, address_of
 from jaxkern._autodiff.shadows import OVERFLOW
 from jaxkern._autodiff.tree import Memory, Start
-from jaxkern._call.layout import Shape
 from jaxkern._compile.base import Compiled, Function
 from jaxkern._errors import LaunchError
 from jaxkern._launch import program
@@ -32,7 +31,7 @@ from jaxkern._target import limits
 from jaxkern._target.device import Device
 from jaxkern._toolchain import cache, fingerprints, nvrtc, toolkit
 from jaxkern._toolchain.ptxas import assemble
-from jaxkern._types import CType, Kind
+from jaxkern._types import CType, Kind, Shape
 
 
 def survey(launch: Launch, steps: tuple[Step, ...], inputs: tuple[int, ...]) -> Survey:
