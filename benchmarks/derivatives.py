@@ -334,5 +334,6 @@ def run() -> Iterator[Row]:
         yield Row(case.name, ours, "a backward kernel by hand", by_hand, case.target)
         yield Row(case.name, ours, "plain JAX", plain)
         if case.name in ("A recurrence", "A tiled matmul"):
-            tape, inputs = compiled[0].memory_analysis().temp_size_in_bytes, case.args[0].nbytes
+            alone = jax.jit(_pullback(case.kernel, case.count, False)).lower(*args).compile()
+            tape, inputs = alone.memory_analysis().temp_size_in_bytes, case.args[0].nbytes
             yield Row(f"{case.name}: its tape", tape, "one input", inputs, unit="B")

@@ -86,10 +86,21 @@ def to_spikes(g: jax.Array, weights: jax.Array, wiring: Wiring) -> jax.Array:
     return cu.to_spikes(threads=32 * g.size, block=1024)(struct(wiring), weights, g, jk.out(g))
 
 
+@jk.op
 def to_weights(g: jax.Array, spikes: jax.Array, wiring: Wiring, total: jax.Array) -> jax.Array:
     return cu.to_weights(-(-g.size // 32), 256)(struct(wiring), spikes, g, jk.inout(total))
 
 
+# The kernel skips silent neurons, so a derivative derived from it would lack their part.
+to_weights.defvjp(
+    lambda *args: (to_weights(*args), args[:3]),
+    lambda saved, ct: (
+        deliver(saved[1], ct, saved[2]),
+        to_spikes(saved[0], ct, saved[2]),
+        None,
+        ct,
+    ),
+)
 deliver.deftranspose(lambda g, _, weights, wiring: to_spikes(g, weights, wiring), argnum=0)
 deliver.deftranspose(lambda g, s, w, wiring: to_weights(g, s, wiring, jnp.zeros_like(w)), argnum=1)
 

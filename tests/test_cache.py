@@ -23,7 +23,7 @@ REPORT = """
         print(hashlib.sha256(repr((facts, kernel.ptx)).encode()).hexdigest())
     # JAX's GPU plugin maps the library for its own use.
     is_mapped = "libnvrtc" in open("/proc/self/maps").read() and jax.default_backend() == "cpu"
-    print(is_mapped or nvrtc._library.cache_info().currsize > 0)
+    print(is_mapped or nvrtc._api.cache_info().currsize > 0)
 """
 
 

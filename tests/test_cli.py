@@ -83,7 +83,7 @@ def test_inspect_shows_signatures_registers_and_shared_memory(cli, file, signatu
         ("-gencode arch=compute_86,code=sm_86 k.cu -ob.cubin", "b.cubin: a cubin for sm_86"),
         ("k.cu --generate-code=arch=compute_86,code=compute_86", "k.ptx: PTX for sm_86"),
         (
-            "-arch compute_89 -cubin -O3 -x cu -opt-info inline -- k.cu",
+            "-arch compute_89 -cubin -O3 -x cu -diag-suppress 177 -- k.cu",
             "k.cubin: a cubin for sm_89",
         ),
     ],

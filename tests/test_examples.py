@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from support import normal
 
-import jaxkern as jk
 from examples import farthest_points, histogram, recurrence, rms_norm, spiking
 
 
@@ -180,11 +179,20 @@ def test_a_batch_of_spiking_networks_has_the_spikes_and_the_gradient_of_dense_on
     assert_close(run(spiking.network), expected, 1e-4)
 
 
-def test_a_second_derivative_of_the_spiking_network_is_an_error_and_not_zero():
-    weights, wiring = ragged_network(1)
-    gradient = jax.grad(lambda weights: spiking.network(weights, wiring, normal(4, 1)).sum())
-    with pytest.raises(jk.Error, match="to_spikes has no derivative"):
-        jax.grad(lambda weights: gradient(weights).sum())(weights)
+def test_a_second_derivative_of_the_spiking_network_counts_the_silent_neurons_too():
+    weights, wiring = ragged_network(12)
+    inputs = 1.5 * normal(5, 12) ** 2
+
+    def plain(weights, wiring, inputs):
+        return spiking.simulate(lambda s, _: (spiking.reference(s, weights, wiring), None), inputs)
+
+    def curvature(network):
+        gradient = jax.grad(lambda weights: network(weights, wiring, inputs).sum())
+        return jax.jit(jax.grad(lambda weights: jnp.sum(gradient(weights) ** 2)))(weights)
+
+    expected = curvature(plain)
+    assert abs(expected).max() > 0.01
+    np.testing.assert_allclose(curvature(spiking.network), expected, rtol=1e-3, atol=1e-4)
 
 
 def rms_norm_in_numpy(x, weight, dy, eps=1e-6):

@@ -319,9 +319,8 @@ def test_integer_outputs_need_no_derivative():
     assert jax.grad(f)(x) == 5
 
 
-def test_differentiating_a_launch_says_how_to_add_a_rule():
-    with pytest.raises(jk.Error, match=r"(?s)copy<float>.*@jk\.op.*defvjp"):
-        jax.grad(lambda x: cu.copy(1, 1)(x, jk.out(x), 1))(1.0)
+def test_a_bare_launch_has_a_gradient():
+    assert jax.grad(lambda x: 3 * cu.copy(1, 1)(x, jk.out(x), 1))(1.0) == 3
 
 
 @pytest.mark.gpu

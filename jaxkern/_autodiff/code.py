@@ -318,7 +318,7 @@ class Copier:
     def bind(self, old: Instruction, results: Iterable[Register]) -> None:
         self.values.update(zip(opcodes.writes(old), results, strict=True))
 
-    def nodes(self, nodes: Iterable[Node]) -> None:
+    def nodes(self, nodes: list[Node]) -> None:
         for node in nodes:
             if isinstance(node, If):
                 self.branch(node)

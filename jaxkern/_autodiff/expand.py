@@ -13,6 +13,7 @@ from jaxkern._autodiff import meetings, sums, tree
 from jaxkern._autodiff.activity import is_sum
 from jaxkern._autodiff.arithmetic import piece
 from jaxkern._autodiff.code import Copier, number
+from jaxkern._autodiff.neighbours import merge_neighbours
 from jaxkern._autodiff.simplify import pruned
 from jaxkern._autodiff.tree import Node, Routine, constant
 from jaxkern._ptx import ir, opcodes
@@ -23,6 +24,7 @@ _MOST_EARLY = 16  # words that are loaded before they are needed
 
 
 def expand(routine: Routine, capability: int) -> Routine:
+    routine = merge_neighbours(routine)
     opcodes_of = collections.defaultdict(set)
     for each in tree.instructions(routine.body):
         opcodes_of[tree.memory_of(each)].add(each.opcode)

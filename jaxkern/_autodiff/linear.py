@@ -72,10 +72,11 @@ class Division(NamedTuple):
 
 
 class Trips(NamedTuple):
-    """The most iterations of a loop. They are `decided` if no data has a say in that."""
+    """The most iterations of a loop. They are decided if the launch's integers bound them."""
 
     most: int = ENDLESS
     is_decided: bool = False
+    is_needed: bool = False  # whether some thread makes about that many, whatever the data is
     is_exact: bool = False  # whether every thread makes that many
 
 
@@ -375,7 +376,8 @@ class Integers:
         ]
         loops = [self.trips[atom] for atom in room.terms if isinstance(atom, Loop)]
         is_decided = all(abs(end) <= _WIDE for end in ends) and all(t.is_decided for t in loops)
-        return Trips(min(most, ENDLESS), is_decided, is_only and len(guard.terms) == 1)
+        is_needed = is_only and not ends and all(each.is_needed for each in loops)
+        return Trips(min(most, ENDLESS), is_decided, is_needed, is_only and len(guard.terms) == 1)
 
     def _doubling(self, loop: Loop) -> Trips:
         """A loop that ends by a number that it halves or doubles runs out of bits."""

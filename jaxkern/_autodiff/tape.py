@@ -16,6 +16,7 @@ from jaxkern._ptx.ir import Instruction, Register
 
 # Where data decides a loop's length, a launch gets this much, within these bounds for a thread.
 _DEFAULT_BYTES, _LEAST_BYTES, _MOST_BYTES = 64 << 20, 512, 16 << 10
+_WORST_CASE_BYTES = 4 << 30  # The most that a launch gets for a bound which data may stay below.
 _MOST_WORDS = 2**31 - 2**20
 
 
@@ -33,19 +34,21 @@ def capacity(
 ) -> Capacity:
     """For a thread that pushes so many words at each instruction, and in each loop's iteration."""
 
-    def need(nodes: list[Node], guess: int | None) -> int:
+    def need(nodes: list[Node], counts: Callable[[Trips], bool]) -> int:
         words = 0
         for node in nodes:
-            own = pushed(node) + (0 if isinstance(node, Instruction) else need(node.body, guess))
-            if isinstance(node, Loop):
-                own *= trips[node].most if trips[node].is_decided or guess is None else guess
-            words += own
+            own = pushed(node) + (0 if isinstance(node, Instruction) else need(node.body, counts))
+            words += (
+                own * trips[node].most if isinstance(node, Loop) and counts(trips[node]) else own
+            )
         return words
 
-    most, decided = need(routine.body, None), need(routine.body, 1)
+    most = need(routine.body, lambda _: True)
     if asked is None:
+        bounded = 4 * need(routine.body, lambda each: each.is_decided)
+        needed = 4 * need(routine.body, lambda each: each.is_needed)
         default = min(max(_DEFAULT_BYTES // routine.threads, _LEAST_BYTES), _MOST_BYTES)
-        asked = 4 * decided + default
+        asked = max(needed, min(bounded, _WORST_CASE_BYTES // routine.threads)) + default
     words = min(most, -(-asked // 4), _MOST_WORDS)
     return Capacity(words, words == most)
 

@@ -29,6 +29,7 @@ from jaxkern._launch.primitive import launch_p
 from jaxkern._ptx.passes.scalars import TracedScalar
 from jaxkern._target import limits
 from jaxkern._target.device import Device
+from jaxkern._target.limits import Geometry
 from jaxkern._toolchain import cache, fingerprints, nvrtc, toolkit
 from jaxkern._toolchain.ptxas import assemble
 from jaxkern._types import CType, Kind, Shape
@@ -61,13 +62,39 @@ def run(
     ]
     written = launch_p.bind(*values, launch=own, batch=batch)
     found = {derived.buffers[i].name: x for i, x in zip(own.binding.results, written, strict=True)}
-    for name, count in derived.copies.items():
-        found[name] = found[name].reshape(*batch, count, -1).sum(-2)
-    results = [found[name] for name in derived.results]
     flags = [x for x in (found.get(OVERFLOW), given.get(FAILED)) if x is not None]
-    for flag in flags if steps[-1].mode != "record" else ():
-        results = [jnp.where(flag == 0, result, jnp.nan) for result in results]
+    results = []
+    for name in derived.results:
+        result = found[name]
+        for flag in flags if steps[-1].mode != "record" else ():
+            result = _spoiled(launch, target, flag, result, batch)
+        if name in derived.copies:
+            result = result.reshape(*batch, derived.copies[name], -1).sum(-2)
+        results.append(result)
     return results
+
+
+# All ones are a NaN in every type. `jnp.where` would cost a pass over the array each time.
+_SPOIL = """extern "C" __global__ void spoil(const int* flag, short* x, size_t n) {
+  for (size_t i = blockIdx.x * 256 + threadIdx.x; *flag && i < n; i += gridDim.x * 256) x[i] = -1;
+}"""
+
+
+def _spoiled(launch: Launch, target: Device, flag: Any, result: Any, batch: Shape) -> jax.Array:
+    """The result, or NaN where a tape has overflowed."""
+    ptx = _ptx(target, _SPOIL)
+    cubin = None if target.is_interpreter else assemble(ptx, target.arch)
+    compiled = Compiled("spoil", "spoil", target.arch, (), ptx, cubin)
+    buffers = (
+        Buffer(OVERFLOW, Role.INPUT, (1,), flag.dtype, True),
+        Buffer("derivative", Role.OUTPUT, result.shape[-1:], result.dtype, True),
+    )
+    count = buffers[1].nbytes // 2
+    parameters = bytes(8), bytes(8), count.to_bytes(8, "little")
+    binding = Binding(parameters, buffers, (Slot(0, 0, 0), Slot(1, 1, 0)), (), (), ())
+    shape = Geometry((min(count // 2**16 + 1, 256), 1, 1), (256, 1, 1), 0, None, False)
+    own = Launch(_Fixed(compiled), compiled, target, shape, (), binding, None, launch.rehearsed)
+    return launch_p.bind(flag, result, launch=own, batch=batch)[0]
 
 
 def _starting(memory: Memory, buffer: Buffer, given: dict[str, Any], levels: int) -> jax.Array:
@@ -188,7 +215,7 @@ def _derived(launch: Launch, target: Device, steps: tuple[Step, ...]) -> Derived
 
 
 def _ptx(target: Device, source: str) -> str:
-    """Of a function that stands in for one of the library."""
+    """Of a small source of our own."""
     options = [f"--gpu-architecture={_virtual(target)}", "--relocatable-device-code=true"]
 
     def make() -> bytes:
@@ -204,7 +231,6 @@ def _ptx(target: Device, source: str) -> str:
 class _Fixed(Function):
     """A kernel that was made for one target, and is lowered for no other."""
 
-    name: str
     compiled: Compiled
 
     def instantiate(self, arguments: Sequence[Any]) -> Function:
@@ -238,7 +264,7 @@ def _launch(launch: Launch, target: Device, derived: Derived) -> Launch:
     settings = limits.with_shared(
         name, shape.shared, limits.resources(compiled).static_shared, (), target
     )
-    function = _Fixed(name, compiled)
+    function = _Fixed(compiled)
     return Launch(function, compiled, target, shape, settings, binding, None, launch.rehearsed)
 
 
