@@ -4,7 +4,8 @@
     call (out), twice, (in);            add.f32 %out, %in, %in;
     ld.param.f32 %y, [out];             mov.b32 %y, %out;
 
-A call stays if it is indirect or recursive, or if its function is only declared.
+Calls through pointers first become direct (`indirect`), and recursion a loop (`frames`). A call
+stays where those cannot help, or if its function is only declared.
 """
 
 import functools
@@ -14,6 +15,7 @@ from collections.abc import Container
 
 from jaxkern._ptx import ir, opcodes
 from jaxkern._ptx.builder import Builder, rebuilt, register
+from jaxkern._ptx.passes import frames, indirect
 from jaxkern._ptx.passes.kernel import Unrewritable
 
 MOST_INSTRUCTIONS = 200_000
@@ -21,6 +23,7 @@ MOST_INSTRUCTIONS = 200_000
 
 def inline(module: ir.Module, symbol: str, only: Container[str] | None = None) -> ir.Module:
     """The module with the calls in one kernel inlined, or with `only` those of some functions."""
+    module = indirect.direct(module)
     return module.with_functions(_promoted(_Inliner(module, only).expanded(module.entry(symbol))))
 
 
@@ -61,8 +64,16 @@ class _Inliner:
 
         result = rebuilt(function, replace)
         result = result._replace(variables=tuple(variables), tables=tuple(tables))
-        self.done[function.name] = result
+        result = frames.looped(result, lambda each: self._called(each) == function.name)
+        # One that calls back into its caller is part of that one's loop, and of no use elsewhere.
+        del self.done[function.name]
+        if all(self.done.get(self._called(each), True) for each in result.instructions):
+            self.done[function.name] = result
         return result
+
+    def _called(self, instruction: ir.Instruction) -> str:
+        name = call_parts(instruction)[1] if instruction.opcode == "call" else ""
+        return self.module.aliases.get(name, name)
 
     def _callee(self, call: ir.Instruction) -> ir.Function | None:
         name = call_parts(call)[1]
@@ -79,6 +90,9 @@ class _Site:
         self.call, self.callee = call, callee
         # Shared memory and static variables are the same in every call.
         own = [v for v in callee.variables if v.space in ("local", "param")]
+        own = [
+            v for v in own if ir.stem(v.name) != frames.FRAMES
+        ]  # They are large, and idle again.
         labels = [block.label for block in callee.blocks if block.label]
         self.names = {n: ir.fresh(n) for n in (*labels, *(x.name for x in (*own, *callee.tables)))}
         self.registers: dict[ir.Register, ir.Register] = {}
