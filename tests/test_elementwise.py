@@ -74,7 +74,7 @@ def test_a_large_array_is_loaded_in_vectors_and_a_broadcast_one_is_not_copied():
     assert compiled.memory_analysis().temp_size_in_bytes < x.nbytes / 16
     arrays = [jnp.ones((1, 1)), x, row[None]]
     instance = function._instance(cu.axpy._function, arrays)
-    ptx = kernel.mapping(instance, arrays, ()).kernel.ptx
+    ptx = kernel.mapping(instance, arrays, (kernel.VALUE,)).kernel.ptx
     assert (ptx.count("ld.global.nc.v4"), ptx.count("st.global.v4")) == (2, 1)
 
 
@@ -108,6 +108,15 @@ def test_integers_become_floats_only_for_a_template_that_needs_them():
     assert_trees_close(jk.elementwise(cu.halve)(numbers), np.float32(numbers / 2))
     assert_trees_close(jk.elementwise(cu.gcd)(numbers, 18), np.gcd(numbers, 18), 0)
     assert_trees_close(axpy(1, numbers, 1), numbers + 1, 0)
+    for body, dtype in [
+        ("std::sqrt(x)", np.float32),
+        ("max(abs(x), 2) / 2", np.int32),
+        ("__popc(x)", np.int32),
+    ]:
+        module = jk.Module(
+            f"#include <cmath>\ntemplate <class T> __device__ T f(T x) {{ return {body}; }}"
+        )
+        assert jk.elementwise(module.f).eval_shape(numbers).dtype == dtype
 
 
 def test_the_result_has_the_type_that_the_function_declares():

@@ -14,14 +14,18 @@ from collections.abc import Sequence
 
 from jaxkern._autodiff import arithmetic, shadows, tree, warps
 from jaxkern._autodiff.activity import Activity, is_sum
+from jaxkern._autodiff.arithmetic import Lane
 from jaxkern._autodiff.bits import BitSlot, Move, Way, slots
-from jaxkern._autodiff.code import Copier, number
+from jaxkern._autodiff.code import Copier, float_of, number
 from jaxkern._autodiff.shadows import Cells, Shadows
 from jaxkern._autodiff.threads import Threads
 from jaxkern._autodiff.tree import Loop, Routine, Start
-from jaxkern._autodiff.values import converted, total
+from jaxkern._autodiff.values import Real, converted, total
 from jaxkern._ptx import opcodes
 from jaxkern._ptx.ir import Instruction, Register
+
+_FLAT = frozenset(("min", "max", "sat", "relu", "hypot", "norm3d", "norm4d", "times"))
+_FAR = 4.0  # No function has saturated nearer to zero.
 
 
 def forward(routine: Routine, inputs: Sequence[str], outputs: Sequence[str], mark: str) -> Routine:
@@ -37,7 +41,10 @@ def forward(routine: Routine, inputs: Sequence[str], outputs: Sequence[str], mar
 
 
 def seeded(routine: Routine, seed: int) -> Routine:
-    """The routine in which each `jk.slope` of that number is a derivative in its `jk.seed`."""
+    """The routine in which each `jk.slope` of that number is a derivative in its `jk.seed`.
+
+    A negative number takes plain products, which give the same slope or else NaN.
+    """
     activity = Activity(Threads(routine), (), seed)
     activity.check(())
     own = Shadows(activity, f"'{seed}s")
@@ -121,17 +128,40 @@ class _Tangents(Copier):
             found = None
             for source, slope in arithmetic.slopes(self.code, self.get, old, lane):
                 if source in self.tangents:
-                    # Reverse mode skips a cotangent that a zero slope has made. So that the two
-                    # agree, a zero slope here stops a tangent that is infinite.
-                    spelling, tangent = (
-                        f"jk.times.either.f{slope.bits}",
-                        self.tangent(source, slope.bits),
-                    )
-                    found = total(
-                        self.code, found, self.code.op(slope.bits, spelling, tangent, slope)
-                    )
+                    found = total(self.code, found, self._product(old, lane, source, slope))
             if found is not None:
                 self._set(lane.result.slots[-1], found)
+
+    def _product(self, old: Instruction, lane: Lane, source: BitSlot, slope: Register) -> Register:
+        """The source's tangent times the slope. A zero tangent stays zero."""
+        tangent = Real(self.code, self.tangent(source, slope.bits))
+        factor, seed = Real(self.code, slope), self.activity.seed
+        # Reverse mode skips a cotangent that a zero slope has made. So that the two agree, a zero
+        # slope here stops a tangent that is infinite. Seeds have no reverse mode to agree with.
+        if seed is None or float_of(tangent.register) is not None or float_of(slope) in (0, 1):
+            return tangent.apply("jk.times.either", factor).register
+        if seed < 0:
+            return (tangent * factor).register
+        with_either = tangent.apply("jk.times.either", factor).register
+        with_first = tangent.apply("jk.times", factor).register
+        return self.code.select(self._is_flat(old, lane, source), with_either, with_first)
+
+    def _is_flat(self, old: Instruction, lane: Lane, source: BitSlot) -> Register:
+        """Whether a zero slope there means that the result has stopped depending on the source.
+
+        So it does in a maximum, and far out, where `tanh(exp(x))` has saturated. At a stationary
+        point, as in `cos(sqrt(x))` at 0, zero times infinity may be any number.
+        """
+        name = old.modifiers[0] if old.opcode == "jk" else old.opcode
+        if name in _FLAT or not _FLAT.isdisjoint(old.modifiers):
+            return tree.TRUE
+        floats = [part for part in lane.sources if part.slots]
+        own = next(part for part in floats if part.slots[-1] == source)
+        is_far = arithmetic._real(self.code, self.get, own).apply("abs").compare("geu", _FAR)
+        if name not in ("pow", "fast_pow"):
+            return is_far
+        other = arithmetic._real(self.code, self.get, floats[own is floats[0]])
+        return self.code.either(is_far, other.compare("eq", 0))
 
     def _move(self, old: Instruction, move: Move) -> None:
         code, bits = self.code, self.activity.bits(move.to)

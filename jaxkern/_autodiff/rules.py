@@ -49,7 +49,12 @@ def _flipped(x: Real, r: Real) -> Real:
 
 def _quotient(x: Real, y: Real, r: Real) -> tuple[Real, Real]:
     """By an infinite divisor the slope is 0, whatever the quotient is."""
-    inverse = 1 / y
+    # An approximate quotient has made the reciprocal, which ptxas sees if it is spelt alike.
+    own = r.code.definitions.get(r.register)
+    if own is not None and own.spelling.startswith("div.approx"):
+        inverse = y.like(1).apply(own.spelling.removesuffix(".f32"), y)
+    else:
+        inverse = 1 / y
     return inverse, inverse.if_is(0, 0, -r * inverse)
 
 

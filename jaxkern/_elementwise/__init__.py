@@ -11,8 +11,8 @@ from jaxkern._op.op import Op
 def elementwise(function: DeviceFunction) -> Op:
     """An op that applies a `__device__` function of scalars to arrays, as a `jax.numpy` one does.
 
-    It broadcasts its arguments and promotes their dtypes. If the function is a template over its
-    float type, first derivatives are automatic, in both modes.
+    It broadcasts its arguments and promotes their dtypes. Its derivatives are derived from its
+    code, in both modes and to any order.
     """
     from jaxkern._compile.unit import SourceFunction
     from jaxkern._elementwise.function import make_op

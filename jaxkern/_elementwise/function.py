@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import inspect
 import keyword
 from collections.abc import Sequence
@@ -11,18 +10,16 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.custom_derivatives import SymbolicZero
 
 from jaxkern._arguments.arrays import describe, static_shape
 from jaxkern._call import meshes
 from jaxkern._compile.base import DType
 from jaxkern._compile.unit import SourceFunction
 from jaxkern._elementwise import instance as instances
-from jaxkern._elementwise import kernel, numbers
-from jaxkern._elementwise.hazards import hazard
+from jaxkern._elementwise import integers, kernel, numbers
 from jaxkern._elementwise.instance import Instance, head_of
-from jaxkern._elementwise.primitive import Task, elementwise_p
-from jaxkern._errors import ArgumentError, CompileError, Error
+from jaxkern._elementwise.primitive import Task, jvp
+from jaxkern._errors import ArgumentError, CompileError
 from jaxkern._op.op import Op, op
 from jaxkern._target import options
 from jaxkern._target.device import device
@@ -39,16 +36,20 @@ def make_op(function: SourceFunction) -> Op:
         )
     signature = _signature(function)
 
-    def prepared(args: Sequence[Any]) -> tuple[Instance, list[jax.Array]]:
+    def prepared(args: Sequence[Any]) -> tuple[Task, list[jax.Array]]:
         arrays = _arrays(function.name, signature, args)
-        return numbers.with_whole(_instance(function, arrays), arrays, args)
+        instance, operands = numbers.with_whole(_instance(function, arrays), arrays, args)
+        return Task(instance, options.capture()), operands
 
     def value(*args: Any) -> jax.Array:
-        return _bind(*prepared(args), ())[0]
+        task, operands = prepared(args)
+        return task(operands)[0]
 
+    # As the op's own rule, it still serves forward mode once the user has added `defvjp`.
     def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[jax.Array, Any]:
-        instance, arrays = prepared(primals)
-        return _jvp(instance, arrays, tangents[: len(arrays)])
+        task, operands = prepared(primals)
+        values, pushed = jvp(operands, tangents[: len(operands)], task)
+        return values[0], pushed and pushed[0]
 
     value.__name__ = value.__qualname__ = function.name.rpartition("::")[2]
     value.__doc__ = f"The device function {function.name}, applied to each element."
@@ -94,12 +95,12 @@ def _arrays(name: str, signature: inspect.Signature, args: Sequence[Any]) -> lis
 def _instance(function: SourceFunction, arrays: Sequence[jax.Array]) -> Instance:
     arch = device().arch
     stored = instances.type_arguments(function, arrays, arch)
-    stored = _floats_for_integers(function, stored, arch)
+    stored = integers.floats_if_needed(function, stored, arch)
 
     def compiled(widen: bool) -> Instance:
         instance = instances.instantiate(function, stored, widen, arch)
         instances.check_arguments(instance, arrays)
-        _compile(instance, arrays, ())
+        _ = kernel.mapping(instance, arrays, (kernel.VALUE,)).kernel.signature  # It may raise.
         return instance
 
     try:
@@ -110,97 +111,3 @@ def _instance(function: SourceFunction, arrays: Sequence[jax.Array]) -> Instance
             with contextlib.suppress(CompileError):
                 return compiled(widen=False)
         raise
-
-
-def _floats_for_integers(
-    function: SourceFunction, stored: list[DType | str], arch: str
-) -> list[DType | str]:
-    """Integers become floats, as for `jnp.sin`, if the template needs a float type."""
-    integers = [
-        index
-        for index, argument in enumerate(stored)
-        if index >= len(function.arguments)
-        and isinstance(argument, DType)
-        and not jnp.issubdtype(argument.name, jnp.inexact)
-    ]
-    if not integers or any(isinstance(a, DType) and instances.is_float(a.name) for a in stored):
-        return stored
-    chosen = function.instantiate(stored[len(function.arguments) :])
-
-    def compiles(real: str) -> bool:
-        try:
-            return bool(kernel.probe(chosen, integers, real).signature)
-        except CompileError:
-            return False
-
-    if compiles("int") or not compiles("float"):
-        return stored
-    real = DType(jnp.result_type(float).name)
-    return [real if index in integers else argument for index, argument in enumerate(stored)]
-
-
-def _compile(instance: Instance, arrays: Sequence[jax.Array], wrt: tuple[int, ...]) -> None:
-    """Raises now what would otherwise be raised when the op is lowered."""
-    _ = kernel.mapping(instance, arrays, wrt).kernel.signature
-
-
-def _bind(instance: Instance, arrays: Sequence[jax.Array], wrt: tuple[int, ...]) -> list[jax.Array]:
-    shape = jnp.broadcast_shapes(*(x.shape for x in arrays))
-    return elementwise_p.bind(*arrays, task=Task(instance, wrt, options.capture()), batch=shape)
-
-
-def _jvp(
-    instance: Instance, arrays: Sequence[jax.Array], tangents: Sequence[Any]
-) -> tuple[jax.Array, jax.Array | None]:
-    wrt = tuple(
-        i
-        for i, tangent in enumerate(tangents)
-        if type(tangent) is not SymbolicZero and tangent.dtype != jax.dtypes.float0
-    )
-    if not wrt or not jnp.issubdtype(instance.dtype, jnp.inexact):
-        return _bind(instance, arrays, ())[0], None
-    _require_template(instance, wrt)
-    try:
-        _compile(instance, arrays, wrt)
-    except CompileError as error:
-        reason = "it does not compile with dual numbers for its float type"
-        raise _not_differentiable(instance, reason, f"\n{error}") from None
-    value, *slopes = _bind(instance, arrays, wrt)
-    sharded = jax.typeof(value).sharding
-    placement = sharded if sharded.mesh.explicit_axes else None
-    terms = [
-        _product(
-            jnp.broadcast_to(tangents[i].astype(slope.dtype), slope.shape, out_sharding=placement),
-            slope,
-        )
-        for i, slope in zip(wrt, slopes, strict=True)
-    ]
-    return value, functools.reduce(jnp.add, terms)
-
-
-def _require_template(instance: Instance, wrt: tuple[int, ...]) -> None:
-    function = instance.function
-    for index in wrt:
-        if not kernel.takes_dual(function, index):
-            name, ctype = head_of(function).slots[index].name, instance.parameters[index]
-            reason = f"its parameter `{name}` is {ctype.name}, not a template's real float type"
-            raise _not_differentiable(instance, reason)
-    if found := hazard(function.unit.source.scan(device().arch), function.name):
-        raise _not_differentiable(instance, found)
-
-
-def _not_differentiable(instance: Instance, reason: str, details: str = "") -> Error:
-    return Error(
-        f"jk.elementwise({instance.function.name}) cannot be differentiated automatically: "
-        f"{reason}.\n  Make it a template over its float type T and keep every value that depends "
-        f"on its arguments in T, or give the op a rule with defjvp or defvjp.{details}"
-    )
-
-
-@op
-def _product(tangent: jax.Array, slope: jax.Array) -> jax.Array:
-    """A zero tangent stays zero, even where the slope is infinite."""
-    return jnp.where(tangent == 0, tangent, tangent * slope)
-
-
-_product.deftranspose(lambda cotangent, tangent, slope: _product(cotangent, slope))

@@ -1,4 +1,9 @@
-"""Writes the kernel that maps a device function over broadcast arrays."""
+"""Writes the kernel that maps a device function over broadcast arrays.
+
+The same text gives the value and the slopes. It marks the arguments with `jk.seed` and asks for
+`jk.slope`s of the result, which forward mode settles. A slope that is not wanted has a null
+pointer, so every choice of first derivatives shares the value's source and one more compilation.
+"""
 
 from __future__ import annotations
 
@@ -9,112 +14,159 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxkern._compile import dtypes
-from jaxkern._compile.base import DType
-from jaxkern._compile.unit import SourceFunction, SourceUnit
-from jaxkern._elementwise.instance import Instance, head_of, is_float, widened
+from jaxkern._compile.unit import SourceUnit
+from jaxkern._elementwise.instance import Instance, widened
 from jaxkern._kernel import Kernel
 from jaxkern._module import module_of
-from jaxkern._target.device import device
 from jaxkern._types import Kind
 
 BLOCK = 256
 VECTOR_BYTES = 16
 SMALL = 2**16  # Below this many elements, more threads are worth more than wider loads.
 
-_DUAL = "::__jk_dual::Dual<::__jk_dual::_Real>"
-_LIMITS = (
-    "template <class _S> struct numeric_limits<::__jk_dual::Dual<_S>> : numeric_limits<_S> {};"
-)
-_TRAITS = {  # Each is for a source that has all these words.
-    ("numeric_limits",): f"#include <jaxkern/std_limits.h>\nnamespace std {{ {_LIMITS} }}",
-    ("numeric_limits", "cuda"): f"#include <cuda/std/limits>\nnamespace cuda::std {{ {_LIMITS} }}",
-    ("is_floating_point",): f"""#include <cuda/std/type_traits>
-        namespace cuda::std {{
-        template <> struct is_floating_point<{_DUAL}> : true_type {{}};
-        template <> inline constexpr bool is_floating_point_v<{_DUAL}> = true;
-        }}""",
-}
+
+class Direction(NamedTuple):
+    """A real number to differentiate in: an argument, or one of the two parts of a complex one."""
+
+    argument: int
+    part: int
+
+
+Partial = tuple[Direction, ...]
+"""The derivative in each of these in turn, which are sorted. With none it is the value."""
+
+VALUE: Partial = ()
 
 
 class Mapping(NamedTuple):
-    """A kernel of the inputs, the outputs and the size, and the threads that it needs."""
+    """A kernel of the inputs, a pointer for each of `partials` and the size."""
 
     kernel: Kernel
     threads: int
+    partials: tuple[Partial, ...]
+    seeds: tuple[int, ...]  # those to settle, in order
 
 
-def mapping(instance: Instance, arrays: Sequence[Any], wrt: tuple[int, ...]) -> Mapping:
-    """The kernel that gives the value, then its derivative in each of the arguments `wrt`."""
-    function, shape = instance.function, np.broadcast_shapes(*(x.shape for x in arrays))
-    size, out, outputs = math.prod(shape), _output_type(instance), range(1 + len(wrt))
-    widest = max(d.itemsize for d in [instance.dtype, *(x.dtype for x in arrays if x.size > 1)])
-    width = 1 if size < SMALL else VECTOR_BYTES // widest
-    index = "unsigned" if size <= 2**31 else "unsigned long long"
-    name = "jaxkern_" + re.sub(r"\W+", "_", function.name) + "_derivatives" * bool(wrt)
-    parameters, loads = [], []
-    for i, x in enumerate(arrays):
-        layout = ", ".join([str(width), *_axes(x.shape, shape)])
-        parameters.append(f"const {dtypes.spell(x.dtype.name)}* __restrict__ _x{i}")
-        loads.append(f"  auto _a{i} = __jk_map::_load<{layout}>(_x{i}, _first, _end);")
-    parameters += [*(f"{out}* _y{k}" for k in outputs), f"{index} _end"]
-    lines = [
-        '#include "jaxkern/map.h"',
-        f"__global__ void __launch_bounds__({BLOCK}) {name}({', '.join(parameters)}) {{",
-        f"  auto _first = (static_cast<{index}>(blockIdx.x) * {BLOCK} + threadIdx.x) * {width};",
-        "  if (_first >= _end) return;",
-        *loads,
-        f"  __jk_map::_Run<{out}, {width}> _r[{len(outputs)}];",
-        "#pragma unroll",
-        f"  for (int _j = 0; _j < {width}; ++_j) {{",
-        *_evaluation(instance, [x.dtype for x in arrays], wrt, out),
-        "  }",
-        *(f"  __jk_map::_store(_y{k}, _first, _end, _r[{k}]);" for k in outputs),
-        "}",
-    ]
-    text, threads = "\n".join(lines), -(-size // width)
-    if not wrt:
-        return Mapping(_kernel(function.unit, "", text, name), threads)
-    real = "double" if DType("float64") in function.arguments else "float"
-    return Mapping(_dual_kernel(function, real, len(wrt), text, name), threads)
+def directions(argument: int, dtype: Any) -> list[Direction]:
+    count = jnp.issubdtype(dtype, jnp.inexact) + jnp.issubdtype(dtype, jnp.complexfloating)
+    return [Direction(argument, part) for part in range(count)]
 
 
-def probe(function: SourceFunction, positions: Sequence[int], real: str) -> Kernel:
-    """A kernel that compiles if those template arguments can be dual numbers over `real`."""
-    chosen = _dual(function, positions)
-    text = f"__global__ void jaxkern_probe(void** _f) {{ *_f = (void*)&{chosen}; }}"
-    return _dual_kernel(function, real, 1, text, "jaxkern_probe")
-
-
-def float_positions(function: SourceFunction) -> list[int]:
-    """Which template arguments are float types."""
-    pairs = enumerate(function.arguments)
-    return [index for index, a in pairs if isinstance(a, DType) and is_float(a.name)]
-
-
-def takes_dual(function: SourceFunction, parameter: int) -> bool:
-    """Whether the parameter's type is one of the template's float types."""
-    head = head_of(function)
-    names = {(head.template or ())[index].name for index in float_positions(function)}
-    return not names.isdisjoint(head.slots[parameter].type)
+def mapping(instance: Instance, arrays: Sequence[Any], wanted: tuple[Partial, ...]) -> Mapping:
+    """The kernel that can give the `wanted` derivatives, of which the first is the value."""
+    writer = _Writer(instance, arrays, wanted)
+    name = "jaxkern_" + re.sub(r"\W+", "_", instance.function.name)
+    kernel = surrounded(instance.function.unit, "", "\n".join(writer.lines(name)), name)
+    seeds = sorted({seed for partial in wanted for seed in writer.seeds(partial)})
+    seeds += [~seed for seed in seeds] if writer.hurries else []
+    return Mapping(kernel, -(-writer.size // writer.width), writer.partials, tuple(seeds))
 
 
 @functools.lru_cache(256)
-def _kernel(unit: SourceUnit, before: str, after: str, name: str) -> Kernel:
+def surrounded(unit: SourceUnit, before: str, after: str, name: str) -> Kernel:
     return module_of(unit.surround(before, after))[name]
 
 
-def _dual_kernel(function: SourceFunction, real: str, count: int, text: str, name: str) -> Kernel:
-    """The library's traits that the source mentions are told that a dual number is a float."""
-    before = (
-        f"namespace __jk_dual {{ using _Real = {real}; constexpr int _count = {count}; }}\n"
-        '#include "jaxkern/dual.h"\n#include "jaxkern/dual_math.h"\n'
-    )
-    words = {w.removesuffix("_v") for w in function.unit.source.scan(device().arch).stream.texts}
-    traits = [lines for needed, lines in _TRAITS.items() if words.issuperset(needed)]
-    return _kernel(function.unit, before, "\n".join([*traits, text]), name)
+class _Writer:
+    def __init__(
+        self, instance: Instance, arrays: Sequence[Any], wanted: tuple[Partial, ...]
+    ) -> None:
+        self.instance, self.arrays, self.out = instance, arrays, _output_type(instance)
+        self.shape = np.broadcast_shapes(*(x.shape for x in arrays))
+        self.size = math.prod(self.shape)
+        widest = max(d.itemsize for d in [instance.dtype, *(x.dtype for x in arrays if x.size > 1)])
+        self.width = 1 if self.size < SMALL else VECTOR_BYTES // widest
+        self.directions = [d for i, x in enumerate(arrays) for d in directions(i, x.dtype)]
+        is_first_order = max(map(len, wanted)) <= 1
+        if is_first_order and jnp.issubdtype(instance.dtype, jnp.inexact):
+            wanted = (VALUE, *((direction,) for direction in self.directions))
+        self.partials = wanted
+        # Products that skip zeros cost a third more, and differ only where plain ones give NaN. So
+        # over large arrays a thread takes plain ones, and starts again if it gets a NaN.
+        self.hurries = is_first_order and self.size >= SMALL
+
+    def seeds(self, partial: Partial) -> list[int]:
+        """Each order has its own numbers, so that a later one differentiates the earlier ones."""
+        count = len(self.directions)
+        return [order * count + self.directions.index(d) for order, d in enumerate(partial)]
+
+    def lines(self, name: str) -> Iterator[str]:
+        index, width = "unsigned" if self.size <= 2**31 else "unsigned long long", self.width
+        outputs = range(len(self.partials))
+        parameters = [
+            f"const {dtypes.spell(x.dtype.name)}* __restrict__ _x{i}"
+            for i, x in enumerate(self.arrays)
+        ]
+        parameters += [*(f"{self.out}* _y{k}" for k in outputs), f"{index} _end"]
+        yield '#include "jaxkern/map.h"'
+        yield f"__global__ void __launch_bounds__({BLOCK}) {name}({', '.join(parameters)}) {{"
+        yield f"auto _first = (static_cast<{index}>(blockIdx.x) * {BLOCK} + threadIdx.x) * {width};"
+        yield "if (_first >= _end) return;"
+        yield "[[maybe_unused]] bool _has_nan = false;"
+        yield from self._run(width, "_first", self.hurries, outputs)
+        if self.hurries:
+            yield "if (__jk_map::_derives && _has_nan) {"
+            yield "#pragma unroll 1"
+            yield f"for (auto _i = _first; _i < _first + {width} && _i < _end; ++_i) {{"
+            yield from self._run(1, "_i", False, outputs[1:])
+            yield "}}"
+        yield "}"
+
+    def _run(self, width: int, first: str, is_plain: bool, outputs: range) -> Iterator[str]:
+        """Loads `width` elements from `first` on, and stores those `outputs` of each."""
+        for i, x in enumerate(self.arrays):
+            layout = ", ".join([str(width), *_axes(x.shape, self.shape)])
+            yield f"auto _a{i} = __jk_map::_load<{layout}>(_x{i}, {first}, _end);"
+        yield from (f"__jk_map::_Run<{self.out}, {width}> _r{k};" for k in outputs)
+        arguments = ", ".join(self._argument(i, is_plain) for i in range(len(self.arrays)))
+        yield "#pragma unroll"
+        yield f"for (int _j = 0; _j < {width}; ++_j) {{"
+        yield f"  [[maybe_unused]] auto _v = {self.instance.function.expression}({arguments});"
+        for k in outputs:
+            result = f"static_cast<{self.out}>({self._result(self.partials[k], is_plain)})"
+            yield f"  if ({_is_wanted(k)}) _r{k}._lanes[_j] = {result};"
+        yield "}"
+        for k in outputs:
+            yield f"if ({_is_wanted(k)}) __jk_map::_store(_y{k}, {first}, _end, _r{k});"
+
+    def _argument(self, i: int, is_plain: bool) -> str:
+        dtype = self.arrays[i].dtype
+        value = _widened(f"_a{i}._lanes[_j]", dtype)
+        seeds = {
+            seed: (direction.part, k)
+            for k, partial in enumerate(self.partials)
+            for seed, direction in zip(self.seeds(partial), partial, strict=True)
+            if direction.argument == i
+        }
+        for seed, (part, k) in seeds.items():
+            known = f"{_real(dtype)}, {~seed if is_plain else seed}, {part}"
+            value = f"__jk_map::_seed<{known}>({value}, _y{k})"
+        return f"static_cast<{self.instance.parameters[i].name.removeprefix('const ')}>({value})"
+
+    def _result(self, partial: Partial, is_plain: bool) -> str:
+        dtype = self.instance.result.dtype
+        value = _widened("_v", dtype) if partial else "_v"
+        for seed in self.seeds(partial):
+            known = f"{_real(dtype)}, {~seed if is_plain else seed}"
+            value = f"__jk_map::_slope<{known}>({value}, _has_nan)"
+        return value
+
+
+def _is_wanted(output: int) -> str:
+    return f"__jk_map::_derives && _y{output}" if output else "true"
+
+
+def _widened(value: str, dtype: Any) -> str:
+    return value if widened(dtype) == dtype else f"float({value})"
+
+
+def _real(dtype: Any) -> str:
+    """The C++ type in which a float, or a part of a complex number, is differentiated."""
+    return "double" if jnp.finfo(dtype).bits == 64 else "float"
 
 
 def _axes(shape: Sequence[int], full: Sequence[int]) -> Iterator[str]:
@@ -130,37 +182,8 @@ def _axes(shape: Sequence[int], full: Sequence[int]) -> Iterator[str]:
         period *= size
 
 
-def _evaluation(
-    instance: Instance, inputs: Sequence[Any], wrt: tuple[int, ...], out: str
-) -> Iterator[str]:
-    function, arguments = instance.function, []
-    for i, (dtype, ctype) in enumerate(zip(inputs, instance.parameters, strict=False)):
-        value = f"_a{i}._lanes[_j]" if widened(dtype) == dtype else f"float(_a{i}._lanes[_j])"
-        value = f"static_cast<{ctype.name.removeprefix('const ')}>({value})"
-        if i in wrt:
-            value = f"::__jk_dual::_seed({value}, {wrt.index(i)})"
-        arguments.append(value)
-    if wrt:
-        chosen = _dual(function, float_positions(function))
-        yield f"    {_DUAL} _v = {chosen}({', '.join(arguments)});"
-        results = ["_v._value", *(f"_v._slope[{k}]" for k in range(len(wrt)))]
-    else:
-        yield f"    auto _v = {function.expression}({', '.join(arguments)});"
-        results = ["_v"]
-    for k, result in enumerate(results):
-        yield f"    _r[{k}]._lanes[_j] = static_cast<{out}>({result});"
-
-
 def _output_type(instance: Instance) -> str:
     result = instance.result
     if result.kind is Kind.SCALAR and result.dtype == instance.dtype.name:
         return result.name.removeprefix("const ")
     return dtypes.spell(instance.dtype.name)
-
-
-def _dual(function: SourceFunction, positions: Sequence[int]) -> str:
-    """The function with dual numbers for the template arguments at `positions`."""
-    template = function.unit.function(function.name)
-    assert template is not None
-    arguments = [_DUAL if i in positions else a for i, a in enumerate(function.arguments)]
-    return template.instantiate(arguments).expression

@@ -1,7 +1,8 @@
-"""The primitive of an elementwise function.
+"""The primitive of an elementwise function, which gives its value and any partial derivatives.
 
 Its operands have the rank of its results, and size 1 where they are broadcast. `vmap` only adds
-an axis, so the kernel is written last, for the shapes that it then has.
+an axis, so the kernel is written last, for the shapes that it then has. Its JVP asks it for the
+partial derivatives of the next order, so no order and no mode needs a tape.
 """
 
 from __future__ import annotations
@@ -10,48 +11,96 @@ import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import jax
+import jax.numpy as jnp
+from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad, mlir
 
+from jaxkern._arguments import geometry
 from jaxkern._arguments.binding import Binding, Buffer, Role
 from jaxkern._arguments.markers import out
 from jaxkern._call import meshes
-from jaxkern._call.primitive import define
+from jaxkern._call.primitive import apply, define
 from jaxkern._elementwise import kernel
 from jaxkern._elementwise.instance import Instance
+from jaxkern._elementwise.kernel import VALUE, Direction, Mapping, Partial
 from jaxkern._errors import Error
+from jaxkern._launch.call import prepare
+from jaxkern._op.op import op
 from jaxkern._types import Shape
+
+if TYPE_CHECKING:
+    from jaxkern._launch.derivatives import Derivative
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Task:
-    """A function's value, then its derivatives in the arguments `wrt`."""
+    """A function's value, then its other `partials`, from the lowest order up."""
 
     instance: Instance
-    wrt: tuple[int, ...]
     options: Callable[[], Any]  # restores those of the trace
+    partials: tuple[Partial, ...] = (VALUE,)
 
     @property
     def binding(self) -> Binding:
         """The results of one example, which is one element."""
         result = Buffer("result", Role.OUTPUT, (), self.instance.dtype, initialised=False)
-        return Binding((), (result,) * (1 + len(self.wrt)), (), (), (), ())
+        return Binding((), (result,) * len(self.partials), (), (), (), ())
 
     def __repr__(self) -> str:
-        return self.instance.function.expression + (
-            f" and its derivatives in {self.wrt}" if self.wrt else ""
+        slopes = [tuple(d.argument for d in partial) for partial in self.partials[1:]]
+        return self.instance.function.expression + f" and its derivatives in {slopes}" * bool(
+            slopes
         )
+
+    def __call__(self, operands: Sequence[jax.Array]) -> list[jax.Array]:
+        shape = jnp.broadcast_shapes(*(x.shape for x in operands))
+        return elementwise_p.bind(*operands, task=self, batch=shape)
 
 
 def _run(*operands: jax.Array, task: Task, batch: Shape) -> Sequence[jax.Array]:
     with task.options():
-        mapping = kernel.mapping(task.instance, operands, task.wrt)
-        outputs = [out(batch, task.instance.dtype) for _ in range(1 + len(task.wrt))]
+        mapping = kernel.mapping(task.instance, operands, task.partials)
+        if mapping.seeds:
+            derivative, values = _seeded(mapping, task, operands, batch)
+            return mapping.kernel._dispatch.jitted(_apply, derivative)(*values)
         launch = mapping.kernel(threads=mapping.threads, block=kernel.BLOCK)
-        results = launch(*operands, *outputs, math.prod(batch))
-    return results if task.wrt else [results]
+        return [launch(*_arguments(mapping, task, operands, batch))]
+
+
+def _arguments(mapping: Mapping, task: Task, operands: Sequence[Any], batch: Shape) -> list[Any]:
+    outputs = [
+        out(batch, task.instance.dtype) if partial in task.partials else None
+        for partial in mapping.partials
+    ]
+    return [*operands, *outputs, math.prod(batch)]
+
+
+def _seeded(
+    mapping: Mapping, task: Task, operands: Sequence[Any], batch: Shape
+) -> tuple[Derivative, Sequence[jax.Array]]:
+    """The launch with its slopes settled, and its operands."""
+    from jaxkern._launch.derivatives import Derivative  # A first result need not pay for it.
+
+    function = mapping.kernel._function
+    shape = geometry.geometry(function.name, None, kernel.BLOCK, 0, mapping.threads, None, False)
+    launch, binder = prepare(
+        function, shape, (), {}, _arguments(mapping, task, operands, batch), {}
+    )
+    return Derivative(launch).then("seeded", mapping.seeds), binder.operands
+
+
+def _apply(derivative: Derivative, values: Sequence[jax.Array]) -> Sequence[jax.Array]:
+    launch = derivative.launch
+    return apply(
+        lambda *operands, batch: derivative(operands, batch),
+        launch.compiled.name,
+        launch.binding,
+        values,
+        0 in launch.geometry.grid,
+    )
 
 
 def _eagerly(*operands: jax.Array, task: Task, batch: Shape) -> Sequence[jax.Array]:
@@ -63,15 +112,88 @@ def _lower(_: str | None, ctx: Any, operands: Sequence[Any], task: Task, batch: 
     return mlir.lower_fun(functools.partial(_run, task=task, batch=batch))(ctx, *operands)
 
 
+def jvp(
+    primals: Sequence[jax.Array], tangents: Sequence[Any], task: Task
+) -> tuple[list[jax.Array], list[jax.Array] | None]:
+    """The task's results, and their tangents unless those are zero."""
+    moved = {
+        direction: tangent
+        for i, tangent in enumerate(tangents)
+        if not isinstance(tangent, SymbolicZero | ad.Zero) and tangent.dtype != jax.dtypes.float0
+        for direction in kernel.directions(i, primals[i].dtype)
+    }
+    if not moved or not jnp.issubdtype(task.instance.dtype, jnp.inexact):
+        return task(primals), None
+    more = {_further(partial, direction) for partial in task.partials for direction in moved}
+    partials = sorted(more.union(task.partials), key=lambda partial: (len(partial), partial))
+    wider = dataclasses.replace(task, partials=tuple(partials))
+    _require_derivable(wider, primals)
+    found = dict(zip(partials, wider(primals), strict=True))
+
+    def tangent_of(partial: Partial) -> jax.Array:
+        terms = (_term(t, d.part, found[_further(partial, d)]) for d, t in moved.items())
+        return functools.reduce(jnp.add, terms)
+
+    return [found[partial] for partial in task.partials], list(map(tangent_of, task.partials))
+
+
+def _further(partial: Partial, direction: Direction) -> Partial:
+    return tuple(sorted((*partial, direction)))
+
+
+def _require_derivable(task: Task, operands: Sequence[jax.Array]) -> None:
+    """Raises now what would otherwise be raised when the op is lowered."""
+    from jaxkern._launch import derived
+
+    shape = jnp.broadcast_shapes(*(x.shape for x in operands))
+    if 0 in shape:
+        return
+    with task.options():
+        mapping = kernel.mapping(task.instance, operands, task.partials)
+        derivative, _ = _seeded(mapping, task, operands, shape)
+        title = f"jk.elementwise({task.instance.function.name}) cannot be differentiated."
+        try:
+            derived.survey(derivative.launch, derivative.steps, ())
+        except Error as error:  # Its first line names the kernel, which the user has never seen.
+            first, _, reason = str(error).partition("\n")
+            if not first.endswith("cannot be differentiated."):
+                raise
+            raise Error(f"{title}\n{reason}") from None
+
+
+def _term(tangent: jax.Array, part: int, slope: jax.Array) -> jax.Array:
+    if jnp.iscomplexobj(tangent):
+        tangent = tangent.imag if part else tangent.real
+    sharding = jax.typeof(slope).sharding
+    placement = sharding if sharding.mesh.explicit_axes else None
+    spread = jnp.broadcast_to(tangent.astype(slope.dtype), slope.shape, out_sharding=placement)
+    return _product(spread, slope)
+
+
+@op
+def _product(tangent: jax.Array, slope: jax.Array) -> jax.Array:
+    """A zero tangent stays zero, even where the slope is infinite."""
+    return jnp.where(tangent == 0, tangent, tangent * slope)
+
+
+_product.deftranspose(lambda cotangent, tangent, slope: _product(cotangent, slope))
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, task: Task, batch: Shape) -> Any:
+    values, pushed = jvp(primals, tangents, task)
+    if pushed is None:
+        return values, [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in values]
+    return values, pushed
+
+
 def _refuse(*_: Any, task: Task, batch: Shape) -> NoReturn:
-    name = task.instance.function.name
     raise Error(
-        f"jk.elementwise({name}) has automatic first derivatives only, and no transpose.\n"
-        "  For more, give it a defjvp rule that is written with ops or plain JAX, or deftranspose "
-        "if it is linear."
+        f"jk.elementwise({task.instance.function.name}) has no transpose.\n"
+        "  If it is linear, give it a rule with deftranspose."
     )
 
 
 elementwise_p = define("jaxkern_elementwise", "task", _lower)
 elementwise_p.def_impl(_eagerly)
-ad.primitive_jvps[elementwise_p] = ad.primitive_transposes[elementwise_p] = _refuse
+ad.primitive_jvps[elementwise_p] = _jvp
+ad.primitive_transposes[elementwise_p] = _refuse

@@ -62,6 +62,19 @@ def call(
     kwargs: Mapping[str, Any],
 ) -> Any:
     """Launches `function`, and returns its outputs: one array, a tuple or None."""
+    launch, binder = prepare(function, shape, settings, symbols, args, kwargs)
+    return binder.outputs(dispatch.jitted(_apply, launch)(*meshes.make_varying(binder.operands)))
+
+
+def prepare(
+    function: Function,
+    shape: Geometry,
+    settings: Settings,
+    symbols: Mapping[str, Any],
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+) -> tuple[Launch, Binder]:
+    """What is static about the launch, and the binder that holds its operands."""
     target = device()
     if target.is_interpreter:  # Said first, since such a kernel seldom compiles for the CPU.
         uses_tma = any(isinstance(value, TensorMap) for value in (*args, *kwargs.values()))
@@ -77,8 +90,7 @@ def call(
     binding = binder.binding()
     shape, settings = limits.checked(compiled, shape, settings, target)
     _check_written(compiled.name, shape, binding, target)
-    launch = Launch(function, compiled, target, shape, settings, binding, origins.current())
-    return binder.outputs(dispatch.jitted(_apply, launch)(*meshes.make_varying(binder.operands)))
+    return Launch(function, compiled, target, shape, settings, binding, origins.current()), binder
 
 
 def _check_written(name: str, shape: Geometry, binding: Binding, target: Device) -> None:

@@ -1,4 +1,4 @@
-// Loads and stores for a kernel in which each thread maps a run of consecutive elements.
+// Loads, stores and slopes for a kernel in which each thread maps a run of consecutive elements.
 // It follows the user's source, so its names start with an underscore to stay clear of macros.
 namespace __jk_map {
 
@@ -66,6 +66,45 @@ __device__ __forceinline__ void _store(_T* _y, _Index _first, _Index _end, _Run<
   for (int _j = 0; _j < _width - 1; ++_j) {
     if (_first + _j < _end) _y[_first + _j] = _run._lanes[_j];
   }
+}
+
+// Only the compilation that derivatives are made from is relocatable. No other may hold `jk.seed`
+// or `jk.slope`, which are not PTX.
+#ifdef __CUDACC_RDC__
+constexpr bool _derives = true;
+#else
+constexpr bool _derives = false;
+#endif
+
+// `_x`, in whose `_part` the tangent number `_k` starts at 1. Its parts are `_Real`s.
+template <class _Real, int _k, int _part, class _T>
+__device__ __forceinline__ _T _seed(_T _x, bool _is_wanted) {
+  if constexpr (_derives) {
+    _Real& _r = reinterpret_cast<_Real*>(&_x)[_part];
+    if (!_is_wanted) return _x;
+    if constexpr (sizeof(_Real) == 4)
+      asm("jk.seed.f32 %0, %1, %2;" : "=f"(_r) : "f"(_r), "n"(_k));
+    else
+      asm("jk.seed.f64 %0, %1, %2;" : "=d"(_r) : "d"(_r), "n"(_k));
+  }
+  return _x;
+}
+
+// The tangent number `_k` of `_v`, which is a `_Real` or a complex number of two.
+template <class _Real, int _k, class _T>
+__device__ __forceinline__ _T _slope(_T _v, bool& _has_nan) {
+  if constexpr (_derives && sizeof(_T) > sizeof(_Real)) {
+    _Real* _parts = reinterpret_cast<_Real*>(&_v);
+    _parts[0] = _slope<_Real, _k>(_parts[0], _has_nan);
+    _parts[1] = _slope<_Real, _k>(_parts[1], _has_nan);
+  } else if constexpr (_derives) {
+    if constexpr (sizeof(_Real) == 4)
+      asm("jk.slope.f32 %0, %1, %2;" : "=f"(_v) : "f"(_v), "n"(_k));
+    else
+      asm("jk.slope.f64 %0, %1, %2;" : "=d"(_v) : "d"(_v), "n"(_k));
+    _has_nan |= _v != _v;
+  }
+  return _v;
 }
 
 }  // namespace __jk_map

@@ -1,4 +1,4 @@
-"""The automatic derivatives of `jk.elementwise` are right, or are refused."""
+"""The derived derivatives of `jk.elementwise` are right, or are refused."""
 
 import jax
 import jax.numpy as jnp
@@ -53,18 +53,10 @@ template <class T> __device__ int rounded(T x) { return lrintf(x); }
 template <class T> __device__ T cancels(T x) { return ((1.0 + x) - 1.0) * x; }
 
 __device__ float plain_square(float x) { return x * x; }
-template <class T> __device__ T narrows(T x) { float y = x; return y * x; }
-template <class T> __device__ T casts(T x) { return static_cast<double>(x) * x; }
-template <class T> __device__ T calls(T x) { return plain_square(x); }
-template <class T> __device__ T peek(T x) { return *(float*)&x; }
-template <class T> __device__ T puns(T x) { return peek(x) * x; }
-template <class T> __device__ T hides(T x) { const void* p = &x; return x * *(const float*)p; }
-template <class T> __device__ T measures(T x) { return sizeof(T) == 4 ? x * x : x; }
-template <class, class> constexpr bool is_same_v = true;
-template <class T> __device__ T asks(T x) { return is_same_v<T, float> ? x * x : x; }
-template <class T> __device__ T factor(T x) { return 1; }
-template <> __device__ float factor<float>(float x) { return x; }
-template <class T> __device__ T special(T x) { return factor(x) * x; }
+template <class T> __device__ T softplus(T x) { return log1p(exp(x)); }
+template <class T> __device__ T rough(T x) {
+  return __int_as_float(0x5f3759df - (__float_as_int(x) >> 1));
+}
 """)
 kepler, product = jk.elementwise(cu.kepler), jk.elementwise(cu.product)
 
@@ -75,10 +67,10 @@ def slopes(op, *args):
     return jax.jit(jax.grad(lambda *args: op(*args).sum(), floats))(*args)
 
 
-def cases(expressions):
+def cases(expressions, helpers=""):
     """An op of `x`, `y` and the index of one of the expressions."""
     lines = "".join(f"case {i}: return {text};\n" for i, text in enumerate(expressions))
-    head = "template <class T> __device__ T f(T x, T y, int i)"
+    head = f"{helpers}\ntemplate <class T> __device__ T f(T x, T y, int i)"
     return jk.elementwise(jk.Module(f"{head} {{ switch (i) {{ {lines} }} return 0; }}").f)
 
 
@@ -105,17 +97,6 @@ def test_helpers_structs_branches_and_mixed_literals_carry_derivatives():
     winding = jk.elementwise(cu.winding)
     assert_trees_close(winding(*args), jax.jit(plain)(*args))
     assert_trees_close(slopes(winding, *args), slopes(plain, *args))
-
-
-def test_cudas_standard_library_takes_dual_numbers_for_floats():
-    library = jk.Module(r"""
-    #include <cuda/std/limits>
-    #include <cuda/std/type_traits>
-    template <class T> __device__ T f(T x) {
-      if constexpr (!cuda::std::is_floating_point_v<T>) return 0;
-      return x * x * cuda::std::numeric_limits<T>::epsilon();
-    }""")
-    assert jax.grad(jk.elementwise(library.f))(2.0**23) == 2
 
 
 @pytest.mark.parametrize("dtype", [jnp.float16, jnp.bfloat16, jnp.float32])
@@ -233,7 +214,8 @@ def test_cudas_math_functions_have_the_derivatives_of_scipys(dtype, suffix, tole
         assert_allclose(slope, expected, rtol=tolerance, atol=tolerance / 10, err_msg=text)
 
 
-def test_slopes_at_the_edges_are_finite_where_the_true_ones_are():
+@pytest.mark.parametrize("repeats", [1, 3457], ids=["few", "many, which take plain products first"])
+def test_slopes_at_the_edges_are_finite_where_the_true_ones_are(repeats):
     edges = [
         ("pow(x, y)", 0, 2, [0, 0]),
         ("pow(x, y)", 0, 1, [1, 0]),
@@ -249,10 +231,16 @@ def test_slopes_at_the_edges_are_finite_where_the_true_ones_are():
         ("fabs(x) + fmax(y, T(0))", 0, 0, [1, 0.5]),
         ("fmin(x, y)", np.nan, 1, [0, 1]),
         ("cos(sqrt(x))", 0, 0, [np.nan, 0]),  # It is -0.5, which no chain rule finds.
+        ("sqrt(x) * sqrt(x)", 0, 0, [np.nan, 0]),
+        ("exp(-sqrt(x * x + y * y))", 0, 0, [0, 0]),
+        ("x * tanh(log1p(exp(x)))", 100, 0, [1, 0]),
+        ("tanh(log1p(exp(2 * x)))", 44.25, 0, [0, 0]),
+        ("pow(sqrt(x), y) + __saturatef(sqrt(x) - 1)", 0, 0, [0, 0]),
     ]
     texts, x, y, expected = zip(*edges, strict=True)
-    found = slopes(cases(texts), np.float32(x), np.float32(y), np.arange(len(x), dtype=np.int32))
-    assert_allclose(np.transpose(found), expected, rtol=1e-6)
+    args = np.float32(x), np.float32(y), np.arange(len(x), dtype=np.int32)
+    found = slopes(cases(texts), *(np.tile(each, repeats) for each in args))
+    assert_allclose(np.transpose(found), np.tile(expected, (repeats, 1)), rtol=1e-6)
 
 
 def test_a_zero_tangent_or_cotangent_ignores_an_infinite_slope():
@@ -266,75 +254,121 @@ def test_an_integer_result_has_a_zero_derivative():
     assert jax.grad(lambda x: x * rounded(x))(2.75) == 3
 
 
-@pytest.mark.parametrize(
-    ("name", "reason"),
-    [
-        ("plain_square", "its parameter `x` is float"),
-        ("narrows", r"does not compile with dual numbers(.|\n)*float y = x"),
-        ("casts", "does not compile with dual numbers"),
-        ("calls", "does not compile with dual numbers"),
-        ("puns", "`peek` may read the bits"),
-        ("hides", "`hides` may read the bits"),
-        ("measures", r"`measures` asks which type it has, with `sizeof`"),
-        ("asks", "`asks` asks which type it has, with `is_same_v`"),
-        ("special", "`factor` has a special case"),
-    ],
-)
-def test_a_function_that_would_lose_its_derivative_runs_but_is_not_differentiated(name, reason):
-    op = jk.elementwise(cu[name])
-    assert op(3.0) == 9
-    with pytest.raises(jk.Error, match=rf"elementwise\({name}\) cannot be diff.*{reason}"):
-        jax.grad(op)(3.0)
+def test_the_slope_comes_from_the_code_that_gives_the_value():
+    helpers = """
+    __device__ float plain(float x) { return x; }
+    __device__ float peek(const void* p) { return *(const float*)p; }
+    template <class, class> constexpr bool same = false;
+    template <class T> constexpr bool same<T, T> = true;
+    template <class T> __device__ T special(T x) { return 1; }
+    template <> __device__ float special<float>(float x) { return x; }
+    struct Member {
+      __device__ float operator()(float x) { return x; }
+      template <class T> __device__ T operator()(T x) { return 1; }
+    };"""
+    factors = ["plain(x)", "double(x)", "peek(&x)", "special(x)", "Member{}(x)"]
+    factors += ["(sizeof(T) == 4 ? x : 1)", "(same<T, float> ? x : 1)"]
+    op, x = cases([f"x * {each}" for each in factors], helpers), np.full(7, 3, np.float32)
+    assert_array_equal(slopes(op, x, x, np.arange(7, dtype=np.int32))[0], 2 * x)
 
 
-def test_a_parameter_of_a_fixed_type_is_a_constant():
-    scaled = jk.elementwise(cu.scaled)
-    assert jax.grad(scaled)(1.0, 3.0) == 3
-    with pytest.raises(jk.Error, match=r"`gain` is float.*\n.*defjvp or defvjp"):
-        jax.grad(scaled, 1)(1.0, 3.0)
+def test_recursion_virtual_functions_and_pointers_to_functions_carry_derivatives():
+    helpers = """
+    template <class T> __device__ T power(T x, int n) { return n ? x * power(x, n - 1) : T(1); }
+    template <class T> __device__ T chebyshev(T x, int n) {
+      return n < 2 ? (n ? x : T(1)) : 2 * x * chebyshev(x, n - 1) - chebyshev(x, n - 2);
+    }
+    template <class T> __device__ T odd(const T& x, int n);
+    template <class T> __device__ T even(const T& x, int n) {
+      return n ? sin(odd(x * 2, n - 1)) : x;
+    }
+    template <class T> __device__ T odd(const T& x, int n) {
+      T sum = 0;
+      for (int k = 0; k < n; ++k) sum += x * even(x, k);
+      return sum;
+    }
+    template <class T> struct Shape { __device__ virtual T area() const = 0; };
+    template <class T> struct Square : Shape<T> {
+      T side;
+      __device__ Square(T side) : side(side) {}
+      __device__ T area() const override { return side * side; }
+    };
+    template <class T> struct Strip : Square<T> {
+      using Square<T>::Square;
+      __device__ T area() const override { return 5 * this->side; }
+    };
+    template <class T> __device__ T area(T x, bool is_square) {
+      Square<T> square(x);
+      Strip<T> strip(x);
+      return (is_square ? static_cast<const Shape<T>*>(&square) : &strip)->area();
+    }
+    template <class T> __device__ T cube(T x) { return x * x * x; }
+    template <class T> __device__ T twice(T x) { return 2 * x; }
+    template <class T> __device__ T pick(T x, int k) {
+      T (*table[])(T) = {cube<T>, twice<T>};
+      return table[k](x);
+    }"""
+
+    def even(x, n):
+        return jnp.sin(odd(2 * x, n - 1)) if n else x
+
+    def odd(x, n):
+        return sum(x * even(x, k) for k in range(n))
+
+    twins = {
+        "power(x + 0.25f, int(50 * y))": lambda x: (x + 0.25) ** 100,
+        "chebyshev(x, int(3 * y))": lambda x: jnp.cos(6 * jnp.arccos(x)),
+        "even(x, int(2 * y)) + odd(x, int(y))": lambda x: even(x, 4) + odd(x, 2),
+        "area(x, y > 0) + 3 * area(x, y < 0)": lambda x: x * x + 15 * x,
+        "pick(x, y < 0) * pick(x, y > 0)": lambda x: 2 * x**4,
+    }
+    args = np.full(5, 0.75, np.float32), np.full(5, 2, np.float32), np.arange(5, dtype=np.int32)
+    expected = [jax.jit(jax.grad(twin))(0.75) for twin in twins.values()]
+    assert_allclose(slopes(cases(twins, helpers), *args)[0], expected, rtol=1e-4)
 
 
-def test_a_second_derivative_is_refused_until_a_rule_gives_it():
-    with pytest.raises(jk.Error, match=r"elementwise\(product\) has automatic first derivatives"):
-        jax.grad(jax.grad(product))(1.0, 2.0)
-    square = jk.elementwise(cu.plain_square)
-    square.defjvp(lambda primals, tangents: (square(*primals), 2 * primals[0] * tangents[0]))
-    assert_array_equal(jax.grad(jax.grad(square))(3.0), 2)
+def test_parameters_of_fixed_types_have_derivatives():
+    assert jax.grad(jk.elementwise(cu.plain_square))(3.0) == 6
+    assert jax.grad(jk.elementwise(cu.scaled), (0, 1))(2.0, 3.0) == (3, 2)
 
 
-@pytest.mark.parametrize(
-    ("helpers", "value"),
-    [
-        ("__device__ float g(const void* p) { return *(const float*)p; }", "g(&x)"),
-        ("typedef void* P; __device__ float g(P p) { return *(float*)p; }", "g(&x)"),
-        ("struct R { void* p; __device__ float g() { return *(float*)p; } };", "R{&x}.g()"),
-        ("__device__ float g(size_t p) { return *(float*)p; }", "g((size_t)&x)"),
-        ("typedef float* P;", "*(P)&x"),
-        ("using P = float*;", "*P(&x)"),
-        ("", "*(float* const)&x"),
-        ("template <class U> struct W { U v; };", "((W<float>*)&x)->v"),
-        (
-            "struct R {};"
-            "template <class T> __device__ float operator%(R, T x) { return *(float*)&x; }",
-            "(R{} % x)",
-        ),
-        (
-            "typedef float real; template <class T> __device__ T g(T x) { return 0; }"
-            "__device__ real g(real x) { return x; }",
-            "g(x)",
-        ),
-    ],
-)
-def test_helpers_and_aliases_do_not_hide_a_lost_derivative(helpers, value):
-    source = f"{helpers} template <class T> __device__ T f(T x) {{ return x * {value}; }}"
-    with pytest.raises(jk.Error, match=r"may read the bits|has a special case"):
-        jax.grad(jk.elementwise(jk.Module(source).f))(3.0)
+def test_complex_functions_have_the_derivatives_of_jaxs():
+    source = """#include <cuda/std/complex>
+    using C = cuda::std::complex<float>;
+    __device__ C f(C z, float a) { return a * z * z + conj(z); }"""
+    op, args = jk.elementwise(jk.Module(source).f), (normal(3) + 1j * normal(3, seed=1), normal(3))
+
+    def both_modes(f):
+        return jax.jit(lambda *xs: (jax.jvp(f, xs, xs), jax.vjp(f, *xs)[1](xs[0])))(*args)
+
+    assert_trees_close(both_modes(op), both_modes(lambda z, a: a * z * z + z.conj()))
 
 
-def test_a_plain_helper_may_play_with_the_bits_of_its_own_numbers():
-    source = """
-    typedef const float* Table;
-    __device__ float two(Table) { int bits = 0x40000000; return *(float*)&bits; }
-    template <class T> __device__ T f(T x) { Table none = nullptr; return x * two(none); }
-    """
-    assert jax.grad(jk.elementwise(jk.Module(source).f))(3.0) == 2
+def test_higher_derivatives_work_in_every_order_of_modes():
+    def implicit(mean, e):
+        angle = mean
+        for _ in range(6):
+            angle -= (angle - e * jnp.sin(angle) - mean) / (1 - e * jnp.cos(angle))
+        return angle
+
+    def second(f, outer, inner):
+        return jax.jit(outer(inner(lambda *xs: (f(*xs) ** 2).sum(), (0, 1)), (0, 1)))
+
+    args = normal(3), np.float32(0.3)
+    expected = second(implicit, jax.jacfwd, jax.jacrev)(*args)
+    for modes in [(jax.jacfwd, jax.jacrev), (jax.jacrev, jax.jacrev), (jax.jacrev, jax.jacfwd)]:
+        assert_trees_close(second(kepler, *modes)(*args), expected, 1e-4)
+    third = [
+        jax.grad(jax.grad(jax.grad(f))) for f in (jk.elementwise(cu.softplus), jax.nn.softplus)
+    ]
+    assert_allclose(jax.jit(third[0])(0.5), jax.jit(third[1])(0.5), rtol=1e-5)
+
+
+def test_what_has_no_derivative_is_refused_when_tracing_with_its_line():
+    rough = jk.elementwise(cu.rough)
+    assert_allclose(rough(4.0), 0.5, rtol=0.05)
+    message = r"elementwise\(rough\) cannot be diff.*\n.*line \d+ \|.*0x5f3759df.*\n.*integer arith"
+    with pytest.raises(jk.Error, match=message):
+        jax.eval_shape(jax.grad(rough), 4.0)
+    rough.defjvp(lambda xs, ts: (rough(*xs), -0.5 * xs[0] ** -1.5 * ts[0]))
+    assert jax.grad(rough)(4.0) == -1 / 16
