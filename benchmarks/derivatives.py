@@ -4,14 +4,23 @@ Each gradient is derived from a forward kernel, and races a backward kernel writ
 JAX's gradient of the same function in plain JAX. All three must agree. The cotangent is an array.
 Where the backward kernel needs the forward one's result, all sides also give that result. A target
 of 0.8 allows 1.25 times the time of the kernel by hand, and 0.4 allows 2.5 times.
+
+Where Warp is installed, its derived gradient of the same kernel runs too, outside JAX. Deriving is
+timed from an empty cache once the forward kernel is compiled, as all that lowering the gradient
+takes.
 """
 
 from __future__ import annotations
 
 import functools
+import importlib.util
+import os
+import tempfile
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -23,7 +32,7 @@ from examples import recurrence, rms_norm, spiking
 
 NEEDS = "gpu"
 
-cu = jk.Module(r"""
+SOURCE = r"""
 #define THREAD (blockIdx.x * blockDim.x + threadIdx.x)
 
 __global__ void swish(const float* x, float* y, int n) {
@@ -135,7 +144,8 @@ __global__ void matmul(const float* a, const float* b, float* c, int n) {
   }
   c[(row + y) * n + column + x] = sum;
 }
-""")
+"""
+cu = jk.Module(SOURCE)
 
 Function = Callable[..., Any]
 
@@ -324,7 +334,35 @@ def check(case: Case, compiled: list[Any], args: tuple[jax.Array, ...]) -> None:
         np.testing.assert_array_less(_error(derived, rival), tolerance, err_msg=case.name)
 
 
+def _warp(case: Case, args: tuple[jax.Array, ...], expected: jax.Array) -> Function | None:
+    if importlib.util.find_spec("warp") is None:
+        return None
+    from benchmarks import warp_peer
+
+    if case.name not in warp_peer.KERNELS:
+        return None
+    gradient = warp_peer.Gradient(case.name, *args)
+    np.testing.assert_array_less(_error(gradient().found.numpy(), expected), 1e-4)
+    return gradient
+
+
+def _deriving() -> Row:
+    def softmax(x: jax.Array) -> jax.Array:
+        return fresh.softmax(len(x), 256)(x, jk.out(x), x.shape[1])
+
+    fresh, x = jk.Module(SOURCE), jnp.ones((1000, 1000))
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, JAXKERN_CACHE_DIR=folder),
+    ):
+        softmax(x)
+        start = time.perf_counter()
+        jax.jit(_pullback(softmax, 1, False)).lower(x, x)
+        return Row("Deriving the softmax's gradient", time.perf_counter() - start, "a second", 1, 1)
+
+
 def run() -> Iterator[Row]:
+    yield _deriving()
     every = cases()
     with ThreadPoolExecutor() as pool:
         prepared = list(pool.map(gradients, every))
@@ -333,6 +371,8 @@ def run() -> Iterator[Row]:
         ours, by_hand, plain = race(*(functools.partial(f, *args) for f in compiled), rounds=5)
         yield Row(case.name, ours, "a backward kernel by hand", by_hand, case.target)
         yield Row(case.name, ours, "plain JAX", plain)
+        if warp := _warp(case, args, jax.tree.leaves(compiled[0](*args))[0]):
+            yield Row(case.name, ours, "Warp", race(warp, rounds=5)[0])
         if case.name in ("A recurrence", "A tiled matmul"):
             alone = jax.jit(_pullback(case.kernel, case.count, False)).lower(*args).compile()
             tape, inputs = alone.memory_analysis().temp_size_in_bytes, case.args[0].nbytes

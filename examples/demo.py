@@ -15,15 +15,8 @@ __global__ void scale(const T* x, T a, T* y, int n) {
 """)
 
 
-@jk.op
 def scale(x: jax.Array, a: jax.Array) -> jax.Array:
     return cu.scale(threads=x.size)(x, a, jk.out(x), x.size)
-
-
-scale.defvjp(
-    lambda x, a: (scale(x, a), (x, a)),
-    lambda res, g: (scale(g, res[1]), jnp.vdot(g, res[0])),
-)
 
 
 def main() -> None:

@@ -92,6 +92,7 @@ class Integers:
         self._forms: MutableMapping[Register, Linear] = {}
         # The quotient and the remainder of each division by a constant that is no plain digit.
         self.divisions: dict[Hashable, Division] = {}
+        self._entering: Loop | None = None
         self._indices: dict[str, Linear] = {}
         self._declare_indices(routine)
         self._visit(routine.body, Context())
@@ -260,6 +261,8 @@ class Integers:
         self, name: str, value: Linear, operand: int, result: Register, at: Context
     ) -> Linear | None:
         """A division or a mask that only takes a form apart, as `tid >> 5` does."""
+        if self._entering in value.terms:  # The range of that counter is not yet known.
+            return None
         if name == "or":
             is_free = value.modulus % (step := 1 << operand.bit_length()) == 0
             return value.shifted(operand) if is_free and value.constant % step == 0 else None
@@ -274,7 +277,8 @@ class Integers:
         more = self.lower(low, at) // operand
         if self.upper(low, at) // operand != more:
             key = frozenset(value.terms.items()), value.constant, operand
-            self.divisions.setdefault(key, Division(value, operand, {}))[2][result] = name
+            if self._entering is None:
+                self.divisions.setdefault(key, Division(value, operand, {})).results[result] = name
             return None
         return high.shifted(more) if name == "div" else low.shifted(-more * operand)
 
@@ -347,14 +351,14 @@ class Integers:
                     self._forms[each.register] = first.plus(Linear({loop: 1}), by.constant)
         # The condition is read as in the first iteration, since its own bound is not yet known.
         self.ranges[loop], settled = (0, 0), self._forms
-        self._forms = collections.ChainMap({}, settled)
+        self._forms, self._entering = collections.ChainMap({}, settled), loop
         guards, is_exact = self.guards(loop.again, True, outer)
         counted = [guard for guard in guards if guard.terms.get(loop, 0) > 0]
         counted = [g for g in counted if all(_is_outside(a, loop, inside) for a in g.terms)]
-        self._forms = settled
+        self._forms, self._entering = settled, None
         is_exact = is_exact and len(guards) == len(counted) == 1
         found = [self._trips(loop, guard, outer, is_exact) for guard in counted]
-        self.trips[loop] = min([*found, self._doubling(loop)])
+        self.trips[loop] = min([*found, self._doubling(loop, inside)])
         self.ranges[loop] = (0, self.trips[loop].most - 1)
         # What let the last iteration go on holds in this one, and in the first if its guard does.
         earlier = [guard.shifted(-guard.terms[loop]) for guard in counted]
@@ -379,22 +383,21 @@ class Integers:
         is_needed = is_only and not ends and all(each.is_needed for each in loops)
         return Trips(min(most, ENDLESS), is_decided, is_needed, is_only and len(guard.terms) == 1)
 
-    def _doubling(self, loop: Loop) -> Trips:
+    def _doubling(self, loop: Loop, inside: set[Register]) -> Trips:
         """A loop that ends by a number that it halves or doubles runs out of bits."""
         test = self.source(loop.again)
         if test and test.opcode == "not":
             test = self.source(test.operands[1])
         if test is None or test.opcode != "setp":
             return Trips()
+        changing = [operand for operand in test.operands[1:] if operand in inside]
         for each in loop.carried:
             source = self.source(each.next)
             if source is None or source.operands[1:2] != (each.register,):
                 continue
-            least = {"shl": 1, "shr": 1, "div": 2, "mul.lo": 2}.get(
-                fold.integer_operation(source)[0]
-            )
-            is_tested = each.next in test.operands or each.register in test.operands
-            if least and is_tested and (value_of(source.operands[2]) or 0) >= least:
+            name, by = fold.integer_operation(source)[0], value_of(source.operands[-1]) or 0
+            is_step = {"shl": by > 0, "shr": by > 0, "div": by > 1, "mul.lo": by and by % 2 == 0}
+            if is_step.get(name) and changing in ([each.next], [each.register]):
                 return Trips(each.register.bits + 2, is_decided=True)
         return Trips()
 
