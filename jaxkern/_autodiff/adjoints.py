@@ -70,7 +70,9 @@ class Adjoints:
             pairs = zip(shadows.load(code, run), filled, strict=True)
             shadows.store(code, run, [total(code, *pair) for pair in pairs])
         else:
-            shadows.add(code, run, filled, self.threads.is_warp_wide(load))
+            how = "together." if self.threads.is_warp_wide(load) else ""
+            how += "whole." if how and self.threads.has_whole_warps(load) else ""
+            shadows.add(code, run, filled, how)
 
     def take(self, store: Instruction, run: Cells, left: list[Register]) -> list[Register]:
         """The cotangents of what was stored. Those of what it overwrote are `left`."""

@@ -112,7 +112,7 @@ class Code:
         scope.nodes, self._scope = node.body, scope
         yield
         self._scope = outer
-        if node is not last and node.body:
+        if node is not last and node.body and condition != FALSE:
             outer.nodes.append(node)
 
     def _holds(self, condition: Register) -> bool:

@@ -66,12 +66,13 @@ class _Merger(Copier):
     def _groups(self, nodes: list[Node]) -> dict[Instruction, list[tuple[Instruction, int]]]:
         """For each sum that surely runs here, those beside it with their distances."""
         groups, taken = {}, {*self.shifts, *self.centres}
-        for centre in filter(self._is_row, nodes):
+        sums = [x for x in _unlooped(nodes) if x.opcode == "red"]
+        for centre in filter(self._is_row, nodes) if sums[1:] else ():
             assert isinstance(centre, Instruction)
             if id(centre) in taken:
                 continue
             form, own = self.threads.offset(centre), []
-            for other in filter(self._is_row, _unlooped(nodes)):
+            for other in filter(self._is_row, sums):
                 gap = self.threads.offset(other).plus(form, -1)
                 is_near = (
                     not gap.terms and gap.constant % 4 == 0 and abs(gap.constant) <= 4 * _FURTHEST
@@ -90,7 +91,7 @@ class _Merger(Copier):
         if not groups or any(opcodes.effect(x) & ~_PLAIN for x in tree.instructions(nodes)):
             super().nodes(nodes)
             return
-        is_full = code.op(1, "setp.eq.u32", code.op(32, "activemask.b32"), warps.FULL)
+        is_full = warps.is_full(code)
         self.centres |= set(map(id, groups))
         self.shifts |= {id(x): (shift, is_full) for own in groups.values() for x, shift in own}
         super().nodes(nodes)

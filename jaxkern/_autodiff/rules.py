@@ -130,7 +130,7 @@ INSTRUCTIONS: dict[str, Rule] = {
     "cvt": lambda x, r: 1,
     "rcp": lambda x, r: -r * r,
     "sqrt": lambda x, r: 0.5 / r,
-    "rsqrt": lambda x, r: -0.5 * r / x,
+    "rsqrt": lambda x, r: -0.5 * r * r * r,
     "ex2": lambda x, r: r * _LN2,
     "lg2": lambda x, r: (1 / _LN2) / x,
     "sin": lambda x, r: x.apply("cos.approx"),

@@ -181,9 +181,8 @@ def exchange(code: Code, run: Cells, values: list[Register]) -> list[Register]:
     return [code.op(run.bits, f"atom.exch.b{run.bits}", one.place, value) for one, value in pairs]
 
 
-def add(code: Code, run: Cells, values: list[Register], is_together: bool) -> None:
-    """Atomically. `is_together` says that the lanes of a warp all add to one place."""
-    how = "together." if is_together else ""
+def add(code: Code, run: Cells, values: list[Register], how: str) -> None:
+    """Atomically. `how` holds the modifiers that `sums.expand` reads."""
     code.emit(f"red.{how}add.{run.spelling}", run.place, _operand(values))
 
 

@@ -57,7 +57,7 @@ def expand(code: Code, add: Instruction, is_global: bool, capability: int) -> li
     if kind in _ONES and capability < 90:
         return [_swapped(code, place, value, kind)][: add.opcode == "atom"]
     if "together" in add.modifiers:
-        _add_together(code, place, list(values), kind)  # type: ignore[arg-type]
+        _add_together(code, place, list(values), kind, "whole" in add.modifiers)  # type: ignore[arg-type]
     elif values[1:] and not (is_global and capability >= 90 and kind != "f64"):
         _add_each(code, place, list(values), kind)  # type: ignore[arg-type]
     else:
@@ -83,13 +83,15 @@ def _add_each(code: Code, place: ir.Element, values: list[Register], kind: str) 
             code.emit(f"red.add.{kind}", place._replace(at=own), value)
 
 
-def _add_together(code: Code, place: ir.Element, values: list[Register], kind: str) -> None:
+def _add_together(
+    code: Code, place: ir.Element, values: list[Register], kind: str, is_whole: bool
+) -> None:
     """All lanes add to one place, so a whole warp sums first.
 
     Of several values, each lane keeps half at each step and hands over the rest. Four then take
     six shuffles, and not twenty.
     """
-    is_full = code.op(1, "setp.eq.u32", code.op(32, "activemask.b32"), warps.FULL)
+    is_full = tree.TRUE if is_whole else warps.is_full(code)
     lane, count = code.special("laneid"), len(values)
     with code.when(code.negation(is_full)):
         _add_each(code, place, values, kind)
@@ -109,7 +111,9 @@ def _add_together(code: Code, place: ir.Element, values: list[Register], kind: s
         width = 32 // count
         whole = warps.summed(code, values[0], 32 - width)
         base = place.at.base if isinstance(place.at.base, Register) else constant(0, 32)
-        index = code.op(base.bits, f"cvt.u{base.bits}.u32", code.op(32, "div.u32", lane, width))
+        index = code.op(
+            base.bits, f"cvt.u{base.bits}.u32", code.op(32, "shr.u32", lane, width.bit_length() - 1)
+        )
         offset = code.op(base.bits, f"mad.lo.s{base.bits}", index, whole.bits // 8, base)
         own = place._replace(at=place.at._replace(base=offset)) if count > 1 else place
         with code.when(code.op(1, "setp.eq.u32", code.op(32, "and.b32", lane, width - 1), 0)):

@@ -138,6 +138,11 @@ class Threads:
         place = tree.element(access)
         return place is not None and self.spread(place.at.base) <= Spread.WARP
 
+    def has_whole_warps(self, node: Node) -> bool:
+        """Whether all 32 lanes of a warp run it, if one does."""
+        is_alike = all(self.spread(each) <= Spread.WARP for each in self.context(node).around)
+        return is_alike and math.prod(self.routine.block) % 32 == 0
+
     # Places
 
     def _rivals(self, access: Instruction) -> list[Instruction] | None:

@@ -34,6 +34,11 @@ def shuffled(code: Code, shuffle: Shuffle, value: Register) -> Register:
     return code.op(64, "mov.b64", ir.Vector(tuple(moved))) if moved[1:] else moved[0]
 
 
+def is_full(code: Code) -> Register:
+    """Whether all 32 lanes are here."""
+    return code.op(1, "setp.eq.u32", code.op(32, "activemask.b32"), FULL)
+
+
 def summed(code: Code, value: Register, segments: int = 0) -> Register:
     """The sum over a whole warp, or over the lanes that agree in the bits `segments`."""
     for bit in (16, 8, 4, 2, 1):
@@ -59,12 +64,12 @@ def transposed(code: Code, shuffle: Shuffle, cotangent: Register, is_regular: bo
     bounds = value_of(shuffle.bounds)
     if not is_regular or bounds is None or bounds & 31 != 31:
         return _gathered(code, shuffle, cotangent, source, present)
-    is_full = code.op(1, "setp.eq.u32", present, FULL)
-    with code.when(is_full):
+    has_all = code.op(1, "setp.eq.u32", present, FULL)
+    with code.when(has_all):
         quick = code.select(stays, summed(code, cotangent, bounds >> 8 & 31), zero)
-    with code.when(code.negation(is_full)):
+    with code.when(code.negation(has_all)):
         slow = _gathered(code, shuffle, cotangent, source, present)
-    return code.select(is_full, quick, slow)
+    return code.select(has_all, quick, slow)
 
 
 def _gathered(
