@@ -222,3 +222,48 @@ def test_a_derivative_that_was_not_written_fails_where_the_reference_s_is_nan():
 def test_a_nan_that_is_the_answer_is_no_poison():
     jk.op(lambda x: PARTS.logarithm(1, 4)(x, jk.out(x))).check(np.float32([1, -1, np.nan, 2]))
     jk.op(lambda x: PARTS.copy(1, 3)(x, jk.out(x, fill=np.nan))).check(w)
+
+
+DERIVED = jk.Module(r"""
+__global__ void step(const float* x, float* y) { y[threadIdx.x] = x[threadIdx.x] > 0; }
+__global__ void rough(const float* x, float* y) {
+  y[threadIdx.x] = __int_as_float(0x5f3759df - (__float_as_int(x[threadIdx.x]) >> 1));
+}
+// Smooth to the eye, and flat between its steps.
+__global__ void stairs(const float* x, float* y) {
+  y[threadIdx.x] = rint(x[threadIdx.x] * 0x1p40) * 0x1p-40 + x[threadIdx.x];
+}
+""")
+
+
+def bare(name):
+    return lambda x: DERIVED[name](1, 4)(x, jk.out(x))
+
+
+def test_an_op_with_no_rule_has_its_derived_derivatives_checked():
+    jk.op(times).check(x, w)
+    stairs = jk.op(bare("stairs"))
+    with pytest.raises(AssertionError, match=r"from the derived JVP .* finite differences"):
+        stairs.check(w)
+    stairs.check(w, derived=False)
+
+
+def test_a_rule_or_a_reference_is_compared_with_the_derived_derivative_on_request():
+    product(vjp=lambda g, x, w: (g * w, column_dot(x, g))).check(x, w, derived=True)
+    close = product(vjp=lambda g, x, w: (1.001 * g * w, column_dot(x, g)))
+    close.check(x, w)  # Finite differences are too coarse to see it.
+    with pytest.raises(AssertionError, match=r"`x` from the backward rule .* the derived one"):
+        close.check(x, w, derived=True)
+    surrogate = jk.op(bare("step"), reference=lambda x: (x > 0) + (x - jax.lax.stop_gradient(x)))
+    surrogate.check(w)
+    with pytest.raises(AssertionError, match=r"derived JVP .* differs from the reference's"):
+        surrogate.check(w, derived=True)
+
+
+def test_a_surrogate_or_a_kernel_that_cannot_be_derived_raises_no_alarm():
+    jk.op(lambda x: x + jax.lax.stop_gradient(bare("step")(x) - x) + times(x, w)).check(w)
+    rough = jk.op(bare("rough"))
+    rough.check(abs(w))
+    with pytest.raises(jk.Error, match="integer arithmetic"):
+        rough.check(abs(w), derived=True)
+    jk.op(lambda x, derived: x * len(derived), static_argnames="derived").check(w, derived="own")

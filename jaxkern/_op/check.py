@@ -1,11 +1,11 @@
-"""`op.check`: compares an op and its rules with its reference, or with finite differences."""
+"""`op.check`: compares an op and its derivatives with its reference, or with finite differences."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,7 @@ from jaxkern._arguments import scalars
 from jaxkern._errors import ArgumentError
 from jaxkern._launch.origins import Origin
 from jaxkern._op import call as calls
-from jaxkern._op import compare, unwritten
+from jaxkern._op import compare, derivable, unwritten
 from jaxkern._op.call import OpCall
 from jaxkern._op.compare import Tolerance, difference, epsilon, wide
 from jaxkern._op.definition import Definition
@@ -29,17 +29,41 @@ _DIGITS_OF_DIFFERENCES = 0.35
 _ROUNDINGS = 32  # how many last places of its inputs a long computation may lose
 
 
-def check(definition: Definition, args: Any, kwargs: Any, tolerance: Tolerance) -> None:
+class _Standard(NamedTuple):
+    """A function whose derivatives are taken to be right. None stands for finite differences."""
+
+    name: str
+    function: Callable[[Leaves], Leaves] | None
+
+
+class _Mapped(NamedTuple):
+    """A tangent and the tangents that it gave, or the like for cotangents."""
+
+    given: Leaves
+    found: Leaves
+
+
+_DIFFERENCES = _Standard("finite differences", None)
+
+
+def check(
+    definition: Definition, args: Any, kwargs: Any, tolerance: Tolerance, derived: bool | None
+) -> None:
     """Raises `AssertionError` at the first disagreement."""
 
     def run(*args: Any, **kwargs: Any) -> None:
-        _check(definition, definition.bind(args, kwargs), tolerance)
+        _check(definition, definition.bind(args, kwargs), tolerance, derived)
 
     # The op is checked on the numbers that a call of it would get, and not on narrowed ones.
     Carrier(definition.name, run, definition.static_places())(args, kwargs)
 
 
-def _check(definition: Definition, arguments: list[calls.Argument], tolerance: Tolerance) -> None:
+def _check(
+    definition: Definition,
+    arguments: list[calls.Argument],
+    tolerance: Tolerance,
+    derived: bool | None,
+) -> None:
     leaves = jax.tree.leaves(calls.traced(arguments))
     if any(isinstance(leaf, jax.core.Tracer) for leaf in leaves):
         raise ArgumentError(f"{definition.name}.check needs concrete arrays: call it outside jit.")
@@ -48,7 +72,12 @@ def _check(definition: Definition, arguments: list[calls.Argument], tolerance: T
         checker = _Checker(definition, call, [jnp.asarray(x) for x in leaves], tolerance)
         checker.values()
         checker.vmap()
-        checker.rules()
+        for index in checker.differentiable():
+            if derived:
+                checker.against_derived(index)
+            checker.rules(index, checker.standard)
+            if derived is None:
+                checker.derived_in_use(index)
 
 
 class _Checker:
@@ -63,6 +92,8 @@ class _Checker:
         self.outputs = Structure.of(tree, [jax.typeof(out) for out in self.outs], "output")
         self.floats = [index for index, out in enumerate(self.outs) if is_inexact(out)]
         self.has_reference = definition.rules.reference is not None
+        reference = _Standard("the reference's", self._reference)
+        self.standard = reference if self.has_reference else _DIFFERENCES
 
     def values(self) -> None:
         names = [f"The `{name}` of op `{self.call.name}`" for name in self.outputs.names]
@@ -81,24 +112,62 @@ class _Checker:
             looped = _stack(self.outs, self._op(other))
             self._compare_outputs("differs under vmap from a loop", mapped, looped)
 
-    def rules(self) -> None:
-        """Checks each rule by itself, in one array at a time."""
-        rules = self.definition.rules
-        for index, leaf in enumerate(self.leaves):
-            # A number that is kept whole is a constant, which no rule is asked about.
-            if index in self.call.whole or not (is_inexact(leaf) and leaf.size and self.floats):
-                continue
-            if rules.fwd:
-                alone = Rules(fwd=rules.fwd, bwd=rules.bwd, vjp_zeros=rules.vjp_zeros)
-                self._reverse("backward rule", alone, index)
-            if rules.jvp:
-                self._forward(Rules(jvp=rules.jvp, jvp_zeros=rules.jvp_zeros), index)
-            if self.call.owners[index] in rules.transposes:
-                self._linear(self.call.owners[index])
-                self._reverse("transpose rule", Rules(transposes=rules.transposes), index)
+    def differentiable(self) -> list[int]:
+        """The leaves to check in. A number that is kept whole is a constant."""
+        return [
+            index
+            for index, leaf in enumerate(self.leaves)
+            if index not in self.call.whole and is_inexact(leaf) and leaf.size and self.floats
+        ]
 
-    def _forward(self, rules: Rules, index: int) -> None:
-        origin, leaf = Origin(self.call.name, "JVP rule"), self.leaves[index]
+    def rules(self, index: int, standard: _Standard) -> None:
+        """Checks each rule by itself, in one array."""
+        rules = self.definition.rules
+        if rules.fwd:
+            alone = Rules(fwd=rules.fwd, bwd=rules.bwd, vjp_zeros=rules.vjp_zeros)
+            self._reverse("backward rule", alone, index, standard)
+        if rules.jvp:
+            alone = Rules(jvp=rules.jvp, jvp_zeros=rules.jvp_zeros)
+            self._forward("JVP rule", alone, index, standard)
+        if self.call.owners[index] in rules.transposes:
+            self._linear(self.call.owners[index])
+            self._reverse("transpose rule", Rules(transposes=rules.transposes), index, standard)
+
+    def against_derived(self, index: int) -> None:
+        """Raises `jk.Error` if the op's function has no derivative without its rules."""
+        self._both_modes(index, self.standard)
+        self.rules(index, _Standard("the derived one", self._with(Rules())))
+
+    def derived_in_use(self, index: int) -> None:
+        """Checks the derivative that the op has for want of a rule, if a kernel gives it."""
+        rules = self.definition.rules
+        if rules.fwd or rules.jvp or rules.reference or self.call.owners[index] in rules.transposes:
+            return
+        function, leaf = _varying(self._with(Rules()), self.leaves, index), self.leaves[index]
+        if derivable.is_derived(lambda x: [function(x)[i] for i in self.floats], leaf):
+            is_meant = derivable.has_chosen_derivative(function, leaf)
+            self._both_modes(index, None if is_meant else _DIFFERENCES)
+
+    def _both_modes(self, index: int, standard: _Standard | None) -> None:
+        """Then <cotangent, J tangent> must be <J' cotangent, tangent>, to rounding."""
+        pushed = self._forward("derived JVP", Rules(), index, standard)
+        pulled = self._reverse("derived VJP", Rules(), index, standard)
+        with np.errstate(invalid="ignore"):
+            forward, reverse = (
+                np.concatenate([(wide(a) * wide(b)).real.ravel() for a, b in zip(*xs, strict=True)])
+                for xs in ((pulled.given, pushed.found), (pulled.found, pushed.given))
+            )
+            size = np.linalg.norm(np.concatenate([forward, reverse]))
+        if np.isfinite(size):
+            limit = self.tolerance.of(*(x.dtype for x in (*pushed.found, *pulled.found)))
+            subject = (
+                f"Reverse mode of op `{self.call.name}` differs from forward mode along a random "
+                f"direction of `{self.call.leaf_names[index]}`"
+            )
+            _require(subject, reverse.sum(), forward.sum(), limit.around(np.array(size)))
+
+    def _forward(self, rule: str, rules: Rules, index: int, standard: _Standard | None) -> _Mapped:
+        origin, leaf = Origin(self.call.name, rule), self.leaves[index]
         direction = compare.like(self._direction(leaf), leaf)
 
         def jvp(function: Callable[[Leaves], Leaves]) -> Callable[[Leaves], Any]:
@@ -110,26 +179,35 @@ class _Checker:
 
         ruled = jvp(self._with(rules))
         values, tangents = ruled(self.leaves)
-        self._compare_outputs("differs from the value that the JVP rule returns", self.outs, values)
+        self._compare_outputs(f"differs from the value that the {rule} returns", self.outs, values)
         subjects = [
             f"The tangent of `{self.outputs.names[i]}` along `{self.call.leaf_names[index]}` "
             f"from {origin}"
             for i in self.floats
         ]
         self._require_written(origin, subjects, ruled, [*values, *tangents])
-        subjects = [f"{subject} differs from" for subject in subjects]
-        if self.has_reference:
-            subjects, expected = [f"{s} the reference's" for s in subjects], jvp(self._reference)
-            self._compare_with_reference(subjects, tangents, lambda xs: expected(xs)[1], leaf.dtype)
-            return
+        if standard is not None:
+            subjects = [f"{subject} differs from {standard.name}" for subject in subjects]
+            if standard.function is None:
+                self._difference_forward(subjects, index, direction, tangents)
+            else:
+                expected = jvp(standard.function)
+                self._compare_with_reference(
+                    subjects, tangents, lambda xs: expected(xs)[1], leaf.dtype
+                )
+        return _Mapped([direction], tangents)
+
+    def _difference_forward(
+        self, subjects: list[str], index: int, direction: jax.Array, tangents: Leaves
+    ) -> None:
         slopes = self._slopes(index, wide(direction))
         for subject, found, slope in zip(subjects, tangents, slopes, strict=True):
-            limit = self.tolerance.of(leaf.dtype, found.dtype, digits=_DIGITS_OF_DIFFERENCES)
+            limit = self.tolerance.of(direction.dtype, found.dtype, digits=_DIGITS_OF_DIFFERENCES)
             allowed = limit.around(slope.value) + slope.error + slope.resolution
-            _require(f"{subject} finite differences", wide(found), slope.value, allowed)
+            _require(subject, wide(found), slope.value, allowed)
 
-    def _reverse(self, rule: str, rules: Rules, index: int) -> None:
-        leaf, dtypes = self.leaves[index], [self.outs[i].dtype for i in self.floats]
+    def _reverse(self, rule: str, rules: Rules, index: int, standard: _Standard | None) -> _Mapped:
+        dtypes = [self.outs[i].dtype for i in self.floats]
         cts = [self._cotangent(self.outs[i]) for i in self.floats]
 
         def vjp(function: Callable[[Leaves], Leaves]) -> Callable[[Leaves], Any]:
@@ -145,17 +223,26 @@ class _Checker:
 
         ruled = vjp(self._with(rules))
         values, found = ruled(self.leaves)
+        source = "forward rule" if rules else rule
         self._compare_outputs(
-            "differs from the value that the forward rule returns", self.outs, values
+            f"differs from the value that the {source} returns", self.outs, values
         )
         name, origin = self.call.leaf_names[index], Origin(self.call.name, rule)
         subject = f"The cotangent of `{name}` from {origin}"
         self._require_written(origin, [subject], ruled, [*values, found])
-        subject += " differs from"
-        if self.has_reference:
-            subjects, expected = [f"{subject} the reference's"], vjp(self._reference)
-            self._compare_with_reference(subjects, [found], lambda xs: expected(xs)[1:], *dtypes)
-            return
+        if standard is not None:
+            subject += f" differs from {standard.name}"
+            if standard.function is None:
+                self._difference_reverse(subject, index, cts, found)
+            else:
+                expected = vjp(standard.function)
+                self._compare_with_reference(
+                    [subject], [found], lambda xs: expected(xs)[1:], *dtypes
+                )
+        return _Mapped(cts, [found])
+
+    def _difference_reverse(self, subject: str, index: int, cts: Leaves, found: jax.Array) -> None:
+        leaf, dtypes = self.leaves[index], [ct.dtype for ct in cts]
         limit = self.tolerance.of(leaf.dtype, *dtypes, digits=_DIGITS_OF_DIFFERENCES)
         for where, direction, unit in self._probes(leaf):
             pairs = list(zip(map(wide, cts), self._slopes(index, direction), strict=True))
@@ -165,7 +252,7 @@ class _Checker:
             # The signs are random, so both the terms and their errors add in quadrature.
             allowed = limit.around(np.array(np.linalg.norm(terms))) + 2 * np.linalg.norm(errors)
             allowed += self._last_place(found)
-            _require(f"{subject} finite differences {where}", product, terms.sum(), allowed)
+            _require(f"{subject} {where}", product, terms.sum(), allowed)
 
     def _require_written(
         self, origin: Origin, subjects: list[str], ruled: Callable[[Leaves], Any], found: Leaves

@@ -90,14 +90,22 @@ class Op:
     def check(
         self, /, *args: Any, rtol: float | None = None, atol: float | None = None, **static: Any
     ) -> None:
-        """Raises `AssertionError` unless values, `vmap` and the rules are right on `args`.
+        """Raises `AssertionError` unless values, `vmap` and the derivatives are right on `args`.
 
         They are compared with the reference if there is one, else with finite differences.
+
+        Derived derivatives are checked where the op uses them. `derived=True` also compares its
+        rules and its reference with those derived from its kernels, and `derived=False` checks
+        none. If the op itself has a parameter called `derived`, that gets the keyword.
         """
         from jaxkern._op.check import check
         from jaxkern._op.compare import Tolerance
 
-        check(self._definition, args, static, Tolerance(rtol, atol))
+        is_own = "derived" in self._definition.signature.parameters
+        derived = None if is_own else static.pop("derived", None)
+        if not isinstance(derived, bool | None):
+            raise ArgumentError(f"derived must be True, False or None, got {derived!r}.")
+        check(self._definition, args, static, Tolerance(rtol, atol), derived)
 
     def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         """As for a jitted function."""
