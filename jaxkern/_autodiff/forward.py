@@ -141,6 +141,11 @@ class _Tangents(Copier):
         if seed is None or float_of(tangent.register) is not None or float_of(slope) in (0, 1):
             return tangent.apply("jk.times.either", factor).register
         if seed < 0:
+            own = self.code.definitions.get(slope)
+            if own is not None and own.spelling.startswith("jk.times"):  # The rule's own product.
+                factor = Real(
+                    self.code, self.code.op(slope.bits, f"mul.f{slope.bits}", *own.operands[1:])
+                )
             return (tangent * factor).register
         with_either = tangent.apply("jk.times.either", factor).register
         with_first = tangent.apply("jk.times", factor).register

@@ -55,7 +55,7 @@ def _quotient(x: Real, y: Real, r: Real) -> tuple[Real, Real]:
         inverse = y.like(1).apply(own.spelling.removesuffix(".f32"), y)
     else:
         inverse = 1 / y
-    return inverse, inverse.if_is(0, 0, -r * inverse)
+    return inverse, inverse.apply("jk.times", -r)
 
 
 def _power(name: str, logarithm: Callable[[Real], Real]) -> Rule:
