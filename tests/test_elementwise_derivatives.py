@@ -332,6 +332,11 @@ def test_parameters_of_fixed_types_have_derivatives():
     assert jax.grad(jk.elementwise(cu.scaled), (0, 1))(2.0, 3.0) == (3, 2)
 
 
+def test_a_scalar_has_a_derivative_without_jit():
+    with jax.disable_jit():
+        assert jax.grad(lambda x: product(x, x))(3.0) == 12
+
+
 def test_complex_functions_have_the_derivatives_of_jaxs():
     source = """#include <cuda/std/complex>
     using C = cuda::std::complex<float>;

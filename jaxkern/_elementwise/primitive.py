@@ -105,7 +105,8 @@ def _apply(derivative: Derivative, values: Sequence[jax.Array]) -> Sequence[jax.
 
 def _eagerly(*operands: jax.Array, task: Task, batch: Shape) -> Sequence[jax.Array]:
     """An eager launch, whose executable dies with its module. One of `task` would not."""
-    return meshes.per_shard(functools.partial(_run, task=task), *operands, batch=batch)
+    arrays = map(jnp.asarray, operands)  # Under `jax.disable_jit`, a scalar may come as a number.
+    return meshes.per_shard(functools.partial(_run, task=task), *arrays, batch=batch)
 
 
 def _lower(_: str | None, ctx: Any, operands: Sequence[Any], task: Task, batch: Shape) -> Any:
