@@ -111,9 +111,26 @@ def test_a_bad_field_is_named(params, message):
         cu.apply(1, 1)(params)
 
 
-def test_a_traced_scalar_field_is_refused():
-    with pytest.raises(jk.ArgumentError, match=r"(?s)`p\.n`.*traced.*static_argnames"):
-        jax.jit(lambda n: cu.apply(1, 1)({"n": n}))(1)
+@pytest.mark.usefixtures("both_plans")
+def test_scalar_fields_may_be_traced_batched_and_differentiated(x64):
+    def apply(x, n, scale, shift):
+        affine = {"scale": scale, "shift": (1, shift), "negate": n > 4}
+        return cu.apply(1, 8)({"x": x, "y": jk.out(x, fill=0), "n": n, "affine": affine})
+
+    def plain(x, n, scale, shift):
+        y = jnp.float32(scale * x + jnp.where(jnp.arange(8) % 2, shift, 1))
+        return jnp.where(jnp.arange(8) < n, jnp.where(n > 4, -y, y), 0)
+
+    def run(f):
+        total = jax.value_and_grad(lambda *args: jnp.sum(f(*args) ** 2), (2, 3))
+        return jax.jit(jax.vmap(total))(whole(2, 8), np.array([3, 7]), whole(2), whole(2) + 1)
+
+    jax.tree.map(assert_array_equal, run(apply), run(plain))
+
+
+def test_the_lanes_of_a_vector_may_be_traced():
+    lanes = jax.jit(lambda a, b: cu.vectors(1, 1)((a, 2), (3, 0, b), (0, b, 0, 6), jk.out(6)))
+    assert_array_equal(lanes(1.5, 4), [1.5, 2, 3, 4, 4, 6])
 
 
 def poly(x, **symbols):

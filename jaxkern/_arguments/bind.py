@@ -45,14 +45,17 @@ class Binder:
     """Collects the binding of one call, and the values of its operands.
 
     `title` heads each error. `device_scalars` says whether the function can read a by-value
-    parameter from device memory, which takes PTX to rewrite.
+    parameter from device memory, which takes PTX to rewrite. `device_fields` says that of the
+    fields of a struct too.
     """
 
-    def __init__(self, title: str, device_scalars: bool = True) -> None:
+    def __init__(
+        self, title: str, device_scalars: bool = True, device_fields: bool = False
+    ) -> None:
         self.operands: list[Any] = []  # a fill still has to be broadcast to its buffer
         self._keys: dict[int, Any] = {}  # the PRNG key dtype of each buffer that holds keys
         self._title = title
-        self._device_scalars = device_scalars
+        self._device_scalars, self._device_fields = device_scalars, device_fields
         self._parameters: list[bytearray] = []
         self._buffers: list[Buffer] = []
         self._slots: list[Slot] = []
@@ -253,7 +256,8 @@ class Binder:
                 f"{what}, but got {describe(value)}.\n"
                 f"Pass one number,{mapped} or declare a pointer."
             )
-        if isinstance(value, jax.Array) and not place.nested:
+        is_traced_field = self._device_fields and isinstance(value, jax.core.Tracer)
+        if isinstance(value, jax.Array) and (is_traced_field or not place.nested):
             may_be_rounded = rounding.is_suspect(value, ctype.dtype)
             scalars.check_traced(value, ctype.dtype, what)
             if may_be_rounded:
@@ -265,7 +269,7 @@ class Binder:
                     "static_argnames), or make the parameter a pointer."
                 )
             buffer = self._add_array(place, Role.INPUT, _ANYTHING, value)
-            self._scalars.append(Scalar(buffer, place.parameter, ctype.dtype))
+            self._scalars.append(Scalar(buffer, place.parameter, ctype.dtype, place.offset))
             return
         number = scalars.convert(scalars.concrete(value, ctype), ctype.dtype, what)
         self._write(place, number.tobytes())

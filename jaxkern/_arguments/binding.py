@@ -40,11 +40,12 @@ class Slot(NamedTuple):
 
 
 class Scalar(NamedTuple):
-    """A by-value parameter that the device reads from a buffer and converts to `dtype`."""
+    """A number in a parameter, which the device reads from a buffer and converts to `dtype`."""
 
     buffer: int
     parameter: int
     dtype: str
+    offset: int
 
 
 class Symbol(NamedTuple):

@@ -37,13 +37,13 @@ def as_number(value: Any) -> bool | int | float | complex | None:
 
 
 def concrete(value: Any, ctype: CType) -> Any:
-    """The value on the host. Only a scalar parameter of its own can be read on the device."""
+    """The value on the host. It is for a place that the device cannot fill."""
     if not isinstance(value, jax.Array):
         return value
     if isinstance(value, jax.core.Tracer) or is_key(value.dtype):
         raise Mismatch(
             f"is {ctype.name}, but got the traced {describe(value)}.\n"
-            "Fields and vectors take concrete numbers: pass a number or a tuple that is listed in "
+            "This takes a concrete number: pass a number or a tuple that is listed in "
             "static_argnames, or make it a pointer or a scalar parameter of its own."
         )
     return np.asarray(value)

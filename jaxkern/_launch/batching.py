@@ -7,6 +7,8 @@ import warnings
 import weakref
 from typing import NamedTuple
 
+import jax.numpy as jnp
+
 from jaxkern._arch import ALWAYS_FITS, MAX_GRID
 from jaxkern._call.layout import Layout
 from jaxkern._compile.base import Compiled, Function
@@ -99,7 +101,7 @@ def _known(launch: Launch) -> Known:
     parameters: list[list[int | None]] = [list(data) for data in binding.parameters]
     holes = [(slot.parameter, slot.offset, 8) for slot in binding.slots]
     holes += [(each.slot.parameter, each.slot.offset, 128) for each in binding.descriptors]
-    holes += [(each.parameter, 0, len(parameters[each.parameter])) for each in binding.scalars]
+    holes += [(x.parameter, x.offset, jnp.dtype(x.dtype).itemsize) for x in binding.scalars]
     for parameter, offset, size in holes:
         parameters[parameter][offset : offset + size] = [None] * size
     assert launch.geometry.block is not None

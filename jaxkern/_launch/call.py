@@ -83,7 +83,7 @@ def prepare(
     function = function.deduce([hint(value) for value in args], hints)
     compiled = function.compile(target.arch, tuple(sorted(symbols)))
     function.check_launch(compiled)
-    binder = Binder(repr(compiled), device_scalars=compiled.ptx is not None)
+    binder = Binder(repr(compiled), device_scalars=compiled.ptx is not None, device_fields=True)
     binder.add_arguments(compiled.signature, args, kwargs)
     for variable in compiled.variables:
         binder.add_symbol(variable, symbols[variable.name])

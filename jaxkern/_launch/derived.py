@@ -130,7 +130,7 @@ def _request(launch: Launch, target: Device, steps: tuple[Step, ...]) -> Derivat
     own = launch.function.compile_to_derive(_virtual(target), names, _stand_ins())
     assert own.ptx is not None
     scalars = tuple(
-        TracedScalar(each.parameter, _dtype(binding, each.buffer), each.dtype)
+        TracedScalar(each.parameter, _dtype(binding, each.buffer), each.dtype, each.offset)
         for each in binding.scalars
     )
     facts = _facts(launch, [variable.symbol for variable in own.variables])

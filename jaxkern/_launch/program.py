@@ -194,7 +194,7 @@ def _rewritten(
     assert compiled.ptx is not None
     buffers = [launch.binding.buffers[scalar.buffer] for scalar in launch.binding.scalars]
     scalars = tuple(
-        TracedScalar(scalar.parameter, buffer.dtype.name, scalar.dtype)
+        TracedScalar(scalar.parameter, buffer.dtype.name, scalar.dtype, scalar.offset)
         for scalar, buffer in zip(launch.binding.scalars, buffers, strict=True)
     )
     try:

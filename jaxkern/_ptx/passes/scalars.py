@@ -47,11 +47,12 @@ class _Number(NamedTuple):
 
 
 class TracedScalar(NamedTuple):
-    """A parameter whose value is loaded from device memory. The types are names of dtypes."""
+    """A number in a parameter that is loaded from device memory. The types are names of dtypes."""
 
     parameter: int
     source: str
     target: str
+    offset: int = 0
 
 
 def load_scalars(module: Module, symbol: str, scalars: Sequence[TracedScalar]) -> Module:
@@ -62,11 +63,12 @@ def load_scalars(module: Module, symbol: str, scalars: Sequence[TracedScalar]) -
         parameter = entry.parameters[scalar.parameter]
         address = code.value(64, "cvta.to.global.u64", read_parameter(code, pointer, 0, 8))
         parts = _load_converted(code, Address(address), scalar.source, scalar.target)
-        if sum(size for size, _ in parts) != parameter.size:
+        if scalar.offset + sum(size for size, _ in parts) > parameter.size:
             raise Unrewritable(
-                f"`{parameter.name}` has {parameter.size} bytes, unlike {scalar.target}"
+                f"`{parameter.name}` has {parameter.size} bytes, too few for {scalar.target}"
             )
-        patches += [Patch(parameter, i * size, size, part) for i, (size, part) in enumerate(parts)]
+        for index, (size, part) in enumerate(parts):
+            patches.append(Patch(parameter, scalar.offset + index * size, size, part))
     return module.with_functions(patched(module, entry, code, patches))
 
 
