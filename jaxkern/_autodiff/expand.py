@@ -9,7 +9,7 @@ from __future__ import annotations
 import collections
 import dataclasses
 
-from jaxkern._autodiff import meetings, sums, tree
+from jaxkern._autodiff import library, meetings, sums, tree
 from jaxkern._autodiff.activity import is_sum
 from jaxkern._autodiff.arithmetic import piece
 from jaxkern._autodiff.code import Copier, number
@@ -20,6 +20,7 @@ from jaxkern._ptx import ir, opcodes
 from jaxkern._ptx.ir import Instruction, Register
 
 _NARROW = {"float16": "f16", "bfloat16": "bf16"}
+_TURNS = ("jk.sin.f32", "jk.cos.f32")
 _MOST_EARLY = 16  # words that are loaded before they are needed
 
 
@@ -51,6 +52,11 @@ class _Expander(Copier):
         super().__init__()
         self.routine, self.narrow, self.capability = routine, narrow, capability
         self.products: dict[ir.Operand, Instruction] = {}
+        sines, cosines = (
+            {x.operands[1] for x in tree.instructions(routine.body) if x.spelling == spelling}
+            for spelling in _TURNS
+        )
+        self.angles = sines & cosines  # Their sine and cosine share the reduction of the argument.
 
     def instruction(self, old: Instruction) -> None:
         code, block, memory = self.code, self.routine.block, tree.memory_of(old)
@@ -61,6 +67,9 @@ class _Expander(Copier):
         elif old.spelling in ("add.f32", "add.f64") and self.products.keys() & old.operands[1:]:
             other, product = sorted(old.operands[1:], key=self.products.__contains__)
             self.bind(old, [self._product(self.products[product], self.operand(other))])
+        elif old.spelling in _TURNS and old.operands[1] in self.angles:
+            both = code.op(64, f"jk.{library.SINE_AND_COSINE}.f32", self.operand(old.operands[1]))
+            self.bind(old, [piece(code, both, 32, _TURNS.index(old.spelling))])
         elif name == "flat":
             self.bind(old, [self.operand(old.operands[1])])
         elif name == "gather":

@@ -92,7 +92,7 @@ class Flattener:
             self._print(self.message(tree.value_of(each.operands[0]) or 0))
         elif each.opcode == "jk":
             function, kind = each.modifiers
-            assert function in rules.FUNCTIONS
+            assert function in rules.FUNCTIONS or function == library.SINE_AND_COSINE
             self.functions[function, kind] = None
             result, *arguments = each.operands
             name = ir.Name(library.symbol(function, kind))

@@ -9,6 +9,8 @@ an underscore to stay clear of macros.
 
 from jaxkern._autodiff.rules import FUNCTIONS
 
+SINE_AND_COSINE = "sincos"  # of a float, packed in 64 bits. It has no rule, so it is made last.
+
 _TYPES = {"f32": ("float", "f", "f"), "f64": ("double", "", "d")}  # its suffix and constraint
 _SINGLE_ONLY = {"fast_pow": "__nv_fast_powf", "frsqrt_rn": "__nv_frsqrt_rn"}
 
@@ -90,6 +92,12 @@ def symbol(function: str, kind: str) -> str:
 
 def body(function: str, kind: str) -> str:
     """A source that defines `symbol(function, kind)`, with the library's own code."""
+    if function == SINE_AND_COSINE:
+        return f"""extern "C" __device__ double {symbol(function, kind)}(float a) {{
+          float s, c;
+          sincosf(a, &s, &c);
+          return __hiloint2double(__float_as_int(c), __float_as_int(s));
+        }}"""
     ctype, suffix, _ = _TYPES[kind]
     head, names = _head(function, symbol(function, kind), ctype, "")
     text = _BODIES.get(function, f"return {function}{suffix}({', '.join(names)});")

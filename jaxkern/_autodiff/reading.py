@@ -82,6 +82,7 @@ class _Reader:
             address = self.addresses[buffer or _NULL].to_bytes(8, "little")
             self.known[names[parameter]][offset : offset + 8] = address
         own = {v.name for v in (*entry.variables, *module.variables.values()) if v.space in _OWN}
+        self.passed = {v.name for v in entry.variables if v.space == "param"}
         self.pointers = Pointers(entry, slots, own | slots.keys())
         self.stored = {
             memory
@@ -237,6 +238,8 @@ class _Reader:
 
     def _access(self, written: ir.Operand, new: Instruction, position: int) -> list[Register]:
         address, names = new.operands[position], self._memories(written)
+        if self.passed.intersection(names):  # to or from a call, which is dropped or refused
+            return [constant(0, result.bits) for result in opcodes.writes(new)]
         if not names or UNKNOWN in names or not isinstance(address, ir.Address):
             reason = "This goes through a pointer that comes from no argument or variable."
             return self._refuse(new, reason, "Pass that memory as an argument")
