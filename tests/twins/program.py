@@ -8,6 +8,7 @@ import traceback
 
 import jax
 import numpy as np
+from derived_support import jit
 
 import jaxkern as jk
 
@@ -157,7 +158,7 @@ class Program:
             observe = jax.vmap(observe, (axes(floats), axes(tangents), 0, None))
         with jax.enable_x64(self.writer.is_double):
             steps = self.kernel.integers.get("traced_steps")
-            return jax.device_get(jax.jit(observe)(floats, tangents, cotangents, steps))
+            return jax.device_get(jit(observe)(floats, tangents, cotangents, steps))
 
     def allowance(self, kind, dtype, wanted):
         """The error that rounding can explain."""
