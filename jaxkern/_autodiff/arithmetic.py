@@ -98,9 +98,9 @@ def slopes(
 ) -> list[tuple[BitSlot, Register]]:
     """The slope of the lane's result in each float that it reads, in the type of the result."""
     assert lane.rule is not None
-    result = _real(code, get, lane.result)
+    result = real(code, get, lane.result)
     arguments = [
-        _integer(get, part) if part.kind == "int" else _real(code, get, part)
+        _integer(get, part) if part.kind == "int" else real(code, get, part)
         for part in lane.sources
     ]
     found = lane.rule(*arguments, result)
@@ -130,7 +130,7 @@ def _integer(get: Get, part: Part) -> ir.Operand:
     return get(part.operand) if isinstance(part.operand, Register) else part.operand
 
 
-def _real(code: Code, get: Get, part: Part) -> Real:
+def real(code: Code, get: Get, part: Part) -> Real:
     """A narrow float is widened."""
     bits = 16 * _SLOTS[part.kind]
     if not isinstance(part.operand, Register):

@@ -162,10 +162,10 @@ class _Tangents(Copier):
             return tree.TRUE
         floats = [part for part in lane.sources if part.slots]
         own = next(part for part in floats if part.slots[-1] == source)
-        is_far = arithmetic._real(self.code, self.get, own).apply("abs").compare("geu", _FAR)
+        is_far = arithmetic.real(self.code, self.get, own).apply("abs").compare("geu", _FAR)
         if name not in ("pow", "fast_pow"):
             return is_far
-        other = arithmetic._real(self.code, self.get, floats[own is floats[0]])
+        other = arithmetic.real(self.code, self.get, floats[own is floats[0]])
         return self.code.either(is_far, other.compare("eq", 0))
 
     def _move(self, old: Instruction, move: Move) -> None:
