@@ -14,13 +14,14 @@ SINE_AND_COSINE = "sincos"  # of a float, packed in 64 bits. It has no rule, so 
 _TYPES = {"f32": ("float", "f", "f"), "f64": ("double", "", "d")}  # its suffix and constraint
 _SINGLE_ONLY = {"fast_pow": "__nv_fast_powf", "frsqrt_rn": "__nv_frsqrt_rn"}
 
-# Functions with several results, or with arrays, in terms of those with one. F is the suffix.
+# Functions with several results, arrays or long integers, in terms of the others. F is the suffix.
 _COMPOSED = """
 void __nv_sincosF(T _x, T* _s, T* _c) { *_s = __nv_sinF(_x), *_c = __nv_cosF(_x); }
 void __nv_sincospiF(T _x, T* _s, T* _c) { *_s = __nv_sinpiF(_x), *_c = __nv_cospiF(_x); }
 T __nv_frexpF(T _x, int* _n) { return *_n = __nv_exponentF(_x), __nv_mantissaF(_x); }
 T __nv_modfF(T _x, T* _w) { return *_w = (truncF)(_x), __nv_fractionF(_x); }
 T __nv_remquoF(T _x, T _y, int* _q) {return *_q = __nv_quotientF(_x, _y), __nv_remainderF(_x, _y);}
+long long __nv_llroundF(T _x) { return __nv_roundF(_x); }
 T __nv_normF(int _n, const T* _p) { T _r = 0; while (_n--) _r = __nv_hypotF(_r, *_p++); return _r; }
 T __nv_rnormF(int _n, const T* _p) { return 1 / __nv_normF(_n, _p); }
 """
