@@ -4,7 +4,11 @@ import pytest
 from twins.program import Program
 
 
-@pytest.mark.parametrize("seed", range(12))
+# In these, some lanes of a warp return before a barrier. Only a GPU runs them as real warps do.
+DIVERGENT = [pytest.param(seed, marks=pytest.mark.gpu) for seed in (43, 102, 151, 158, 201, 242)]
+
+
+@pytest.mark.parametrize("seed", [*range(12), *DIVERGENT])
 def test_a_random_kernel_has_the_derivatives_of_its_twin(seed):
     program = Program(seed)
     fault = program.fault()

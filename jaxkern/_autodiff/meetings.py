@@ -22,6 +22,7 @@ from jaxkern._ptx import ir, opcodes
 from jaxkern._ptx.ir import Instruction, Register
 from jaxkern._ptx.opcodes import Effect
 
+POLL = "barrier.red.or.pred"  # It asks whether any thread is still at work.
 _LANES = "lanes"  # For each warp, a word of the lanes that are done, and one of those that wait.
 
 
@@ -146,7 +147,7 @@ def idle(code: Code) -> Register:
     """Arrives at barriers until no thread is at work. Gives how many the others had."""
     with code.loop() as loop:
         count = code.carry(loop, constant(0, 32))
-        loop.again = code.op(1, "barrier.red.or.pred", 0, FALSE)
+        loop.again = code.op(1, POLL, 0, FALSE)
         code.advance(loop, {count: code.op(32, "add.s32", count, 1)})
     return count
 
@@ -156,7 +157,19 @@ def idle_back(code: Code, count: Register) -> None:
         code.emit("barrier.sync", 0)
 
 
-# What `jk.finish 0`, `jk.finish 1` and `jk.gather` expand to.
+# What a working thread's `POLL`, `jk.finish 0`, `jk.finish 1` and `jk.gather` expand to.
+
+
+def arrive_at_work(code: Code, poll: Instruction) -> Register:
+    """Uses the answer, though it is always yes.
+
+    From sm_90, lanes that meet at different instructions all run the code of one. Where ptxas has
+    dropped an unused answer there, the lanes that idle get none, and leave their loop too soon.
+    """
+    (answer,) = code.add(poll)
+    with code.when(code.negation(answer)):
+        code.emit("trap")
+    return answer
 
 
 def _words(code: Code, block: tuple[int, int, int]) -> tuple[ir.Element, ir.Element, Register]:

@@ -113,7 +113,7 @@ class _ForwardSweep(Copier):
 
     def instruction(self, old: Instruction) -> None:
         if self.met.idles and meetings.is_barrier(old):
-            self.code.op(1, "barrier.red.or.pred", 0, tree.TRUE)
+            self.code.op(1, meetings.POLL, 0, tree.TRUE)
         else:
             super().instruction(old)
 
