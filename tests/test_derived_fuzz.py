@@ -4,7 +4,7 @@ import pytest
 from twins.program import Program
 
 # In these, some lanes of a warp return before a barrier. Only a GPU runs them as real warps do.
-DIVERGENT = [pytest.param(seed, marks=pytest.mark.gpu) for seed in (43, 102, 151, 158, 201, 242)]
+DIVERGENT = [pytest.param(seed, marks=pytest.mark.gpu) for seed in (43, 102, 143, 151, 201)]
 
 
 @pytest.mark.parametrize("seed", [*range(12), *DIVERGENT])

@@ -77,8 +77,6 @@ class _Expander(Copier):
             self.bind(old, [meetings.gather(code, block, mask)])
         elif name == "finish":
             (meetings.finish if old.operands[0] else meetings.start)(code, block)
-        elif old.spelling == meetings.POLL and old.operands[-1] == tree.TRUE:
-            self.bind(old, [meetings.arrive_at_work(code, self.renamed(old))])
         elif memory in self.narrow:
             self._narrow_access(old, self.narrow[memory])
         elif memory and is_sum(old) and (old.opcode == "red" or "bf16" in old.modifiers[-1]):

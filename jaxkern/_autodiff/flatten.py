@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Callable
 
-from jaxkern._autodiff import library, rules, tree
+from jaxkern._autodiff import library, meetings, rules, tree
 from jaxkern._autodiff.tree import If, Loop, Node
 from jaxkern._ptx import ir
 from jaxkern._ptx.builder import Builder, register
@@ -18,6 +18,39 @@ _PRINTF = ir.Function(
 )
 
 
+class _SoleBarrier:
+    """One instruction that stands for every barrier: a thread jumps to it, and back.
+
+    PTX lets the lanes of a warp meet at different `barrier` instructions, as those that work and
+    those that idle would. On sm_90 such a kernel hung, faulted or gave wrong numbers.
+    """
+
+    def __init__(self, code: Builder) -> None:
+        self.code, self.label = code, ir.fresh("$barrier")
+        self.origin, self.answer = register(32), register(1)
+        self.returns: list[str] = []
+
+    def visit(self, barrier: Instruction) -> None:
+        code, is_poll = self.code, barrier.spelling == meetings.POLL
+        if is_poll:
+            code.emit("mov.pred", self.answer, barrier.operands[-1])
+        code.emit("mov.b32", self.origin, len(self.returns))
+        code.emit("bra", ir.Name(self.label))
+        self.returns.append(ir.fresh("$passed"))
+        code.label(self.returns[-1])
+        if is_poll:
+            code.emit("mov.pred", barrier.operands[0], self.answer)
+
+    def emit(self) -> None:
+        code, is_origin = self.code, register(1)
+        code.label(self.label)
+        code.emit(meetings.POLL, self.answer, 0, self.answer)
+        for index, label in enumerate(self.returns[:-1]):
+            code.emit("setp.eq.u32", is_origin, self.origin, index)
+            code.emit("bra", ir.Name(label), guard=is_origin)
+        code.emit("bra", ir.Name(self.returns[-1]))
+
+
 class Flattener:
     """`functions` are those of the library that the blocks call, each with its type."""
 
@@ -28,8 +61,12 @@ class Flattener:
         self.declarations: list[ir.Function] = []
         self.registers: dict[object, Register] = {}  # for constants, and memories of one word
         self.escaping = _escaping(body)
+        idles = any(map(meetings.is_idling, tree.instructions(body)))
+        self.barrier = _SoleBarrier(self.code) if idles else None
         self._nodes(body, is_last=True)
         self.code.emit("ret")
+        if self.barrier:
+            self.barrier.emit()
 
     def blocks(self) -> tuple[ir.Block, ...]:
         start = Builder()
@@ -88,6 +125,8 @@ class Flattener:
             assert isinstance(address, ir.Address)
             word = self.registers.setdefault(address.base, register(32))
             self.code.emit("mov.b32", *((value, word) if each.opcode == "ld" else (word, value)))
+        elif self.barrier and each.spelling in (meetings.POLL, "barrier.sync"):
+            self.barrier.visit(each)
         elif each.spelling == "jk.report":
             self._print(self.message(tree.value_of(each.operands[0]) or 0))
         elif each.opcode == "jk":

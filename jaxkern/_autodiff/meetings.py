@@ -37,6 +37,10 @@ def is_barrier(instruction: Instruction) -> bool:
     return Effect.BLOCK in opcodes.effect(instruction)
 
 
+def is_idling(instruction: Instruction) -> bool:
+    return instruction.spelling == POLL and instruction.operands[-1] == FALSE
+
+
 def _has_mask(instruction: Instruction) -> bool:
     return (
         Effect.WARP in opcodes.effect(instruction)
@@ -157,19 +161,7 @@ def idle_back(code: Code, count: Register) -> None:
         code.emit("barrier.sync", 0)
 
 
-# What a working thread's `POLL`, `jk.finish 0`, `jk.finish 1` and `jk.gather` expand to.
-
-
-def arrive_at_work(code: Code, poll: Instruction) -> Register:
-    """Uses the answer, though it is always yes.
-
-    From sm_90, lanes that meet at different instructions all run the code of one. Where ptxas has
-    dropped an unused answer there, the lanes that idle get none, and leave their loop too soon.
-    """
-    (answer,) = code.add(poll)
-    with code.when(code.negation(answer)):
-        code.emit("trap")
-    return answer
+# What `jk.finish 0`, `jk.finish 1` and `jk.gather` expand to.
 
 
 def _words(code: Code, block: tuple[int, int, int]) -> tuple[ir.Element, ir.Element, Register]:
