@@ -22,7 +22,8 @@ class _SoleBarrier:
     """One instruction that stands for every barrier: a thread jumps to it, and back.
 
     PTX lets the lanes of a warp meet at different `barrier` instructions, as those that work and
-    those that idle would. On sm_90 such a kernel hung, faulted or gave wrong numbers.
+    those that idle would. On sm_90 such kernels hung, faulted or gave wrong numbers. So did one
+    with a single `barrier`, whose lanes stay apart, where `bar` brings them together first.
     """
 
     def __init__(self, code: Builder) -> None:
@@ -44,7 +45,7 @@ class _SoleBarrier:
     def emit(self) -> None:
         code, is_origin = self.code, register(1)
         code.label(self.label)
-        code.emit(meetings.POLL, self.answer, 0, self.answer)
+        code.emit("bar.red.or.pred", self.answer, 0, self.answer)
         for index, label in enumerate(self.returns[:-1]):
             code.emit("setp.eq.u32", is_origin, self.origin, index)
             code.emit("bra", ir.Name(label), guard=is_origin)
