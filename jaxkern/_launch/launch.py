@@ -10,6 +10,7 @@ import jax
 from jaxkern._arguments.binding import Binding
 from jaxkern._compile.base import Compiled, Function
 from jaxkern._launch.origins import Origin
+from jaxkern._target import options
 from jaxkern._target.attributes import Settings
 from jaxkern._target.device import Device
 from jaxkern._target.limits import Geometry
@@ -31,6 +32,14 @@ class Launch:
     binding: Binding
     origin: Origin | None
     rehearsed: bool = field(default_factory=lambda: rehearsing.value)
+    checked: bool = field(default_factory=lambda: options.current().checked)
+    specialize: bool | None = field(default_factory=lambda: options.current().specialize)
+
+    @property
+    def modes(self) -> tuple[bool, bool, bool | None]:
+        """The last fields. A launch that lowering makes on this one's behalf takes them over,
+        since the options of the trace are no longer in force by then."""
+        return self.rehearsed, self.checked, self.specialize
 
     def __hash__(self) -> int:
         return self._hash

@@ -19,6 +19,8 @@ class Options(NamedTuple):
 
     arch: str | None
     use_reference: bool
+    checked: bool
+    specialize: bool | None  # None is where it pays
 
 
 def _checked_arch(arch: object, origin: str) -> str:
@@ -27,26 +29,32 @@ def _checked_arch(arch: object, origin: str) -> str:
     return arch
 
 
-def _flag(name: str) -> bool:
+def _flag(name: str) -> bool | None:
     value = os.environ.get(name, "").strip().lower()
+    if not value:
+        return None
     if value in ("1", "true", "yes", "on"):
         return True
-    if value in ("", "0", "false", "no", "off"):
+    if value in ("0", "false", "no", "off"):
         return False
     raise ArgumentError(f"{name} must be 1 or 0, got {os.environ[name]!r}.")
 
 
-_overrides = jax.make_user_context(default_value=(None, None))
+_overrides = jax.make_user_context(default_value=(None,) * len(Options._fields))
 
 
 def current() -> Options:
     """The innermost `options`, and the environment for what they leave open."""
-    arch, use_reference = _overrides.value
+    arch, use_reference, checked, specialize = _overrides.value
     if arch is None and os.environ.get("JAXKERN_ARCH"):
         arch = _checked_arch(os.environ["JAXKERN_ARCH"], "JAXKERN_ARCH")
     if use_reference is None:
         use_reference = _flag("JAXKERN_USE_REFERENCE")
-    return Options(arch, use_reference)
+    if checked is None:
+        checked = _flag("JAXKERN_CHECKED")
+    if specialize is None:
+        specialize = _flag("JAXKERN_SPECIALIZE")
+    return Options(arch, bool(use_reference), bool(checked), specialize)
 
 
 def capture() -> Callable[[], contextlib.AbstractContextManager[object]]:
@@ -55,15 +63,38 @@ def capture() -> Callable[[], contextlib.AbstractContextManager[object]]:
 
 
 @contextlib.contextmanager
-def options(arch: str | None = None, use_reference: bool | None = None) -> Iterator[None]:
-    """Sets the target, or makes ops run their `reference`, for what is traced inside.
+def options(
+    arch: str | None = None,
+    use_reference: bool | None = None,
+    *,
+    checked: bool | None = None,
+    specialize: bool | None = None,
+) -> Iterator[None]:
+    """Changes how the launches that are traced inside are compiled.
 
-    An argument left at None keeps its value from the enclosing `options`, or else from
-    `JAXKERN_ARCH` or `JAXKERN_USE_REFERENCE`.
+    An argument left at None keeps its value from the enclosing `options`, or else from the
+    environment: `JAXKERN_ARCH`, `JAXKERN_USE_REFERENCE`, `JAXKERN_CHECKED`, `JAXKERN_SPECIALIZE`.
+
+    Args:
+        arch: The GPU to compile for, such as "sm_90a". This machine need not have it.
+        use_reference: Whether ops run their `reference` in place of their kernels.
+        checked: Whether launches on a GPU check their accesses, and raise at the first fault
+            as the interpreter does. On the CPU it changes nothing.
+        specialize: Whether a launch's constants are folded into its machine code. If it is set
+            nowhere, that is done where it pays.
+
+    Example:
+        with jk.options(checked=True):
+            jax.jit(step)(state).block_until_ready()
     """
-    if use_reference not in (None, True, False):
-        raise ArgumentError(f"use_reference must be True or False, got {use_reference!r}.")
-    outer_arch, outer_use_reference = _overrides.value
-    arch = outer_arch if arch is None else _checked_arch(arch, "arch")
-    with _overrides((arch, outer_use_reference if use_reference is None else use_reference)):
+    flags = {"use_reference": use_reference, "checked": checked, "specialize": specialize}
+    for name, value in flags.items():
+        if value not in (None, True, False):
+            raise ArgumentError(f"{name} must be True or False, got {value!r}.")
+    given = (
+        None if arch is None else _checked_arch(arch, "arch"),
+        *(None if value is None else bool(value) for value in flags.values()),
+    )
+    pairs = zip(given, _overrides.value, strict=True)
+    with _overrides(tuple(outer if own is None else own for own, outer in pairs)):
         yield
