@@ -73,6 +73,8 @@ _WITH_PYTORCH = {
     **_each(FOLDER + "torch.h", "WARP_SHFL_DOWN WARP_SHFL_XOR WarpReduceSum BlockReduceSum"),
     **_each(FOLDER + "torch.h", "TensorAccessor GenericPackedTensorAccessor PackedTensorAccessor"),
     **_each(FOLDER + "torch.h", "PackedTensorAccessor32 PackedTensorAccessor64"),
+    **_each(FOLDER + "torch_tensor_info.h", "TensorInfo IndexToOffset MAX_TENSORINFO_DIMS"),
+    **_each(FOLDER + "torch_philox.h", "PhiloxCudaState"),
 }
 _LOOP = (
     "for (long long __i = 1ll * blockIdx.x * blockDim.x + threadIdx.x; __i < (n); "
