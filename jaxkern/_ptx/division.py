@@ -26,7 +26,7 @@ def remainder(code: Builder, kind: str, dividend: ir.Operand, divisor: int) -> i
 
 
 def _multiplier(bits: int, divisor: int, spare: int) -> tuple[int, int]:
-    """The least m and s for which n m / 2^(bits + s) is n / divisor, for n up to 2^(bits - spare)."""
+    """The least m and s that make n m / 2^(bits + s) the quotient of n up to 2^(bits - spare)."""
     shift = 0
     while True:
         multiplier = 2 ** (bits + shift) // divisor + 1
