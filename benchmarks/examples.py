@@ -30,6 +30,24 @@ def run() -> Iterator[Row]:
         yield from rows()
 
 
+def workloads() -> Iterator[tuple[str, Function, Any]]:
+    """Each example with its arguments, for the benchmarks that run them under an option."""
+
+    def with_gradient(function: Function) -> Function:
+        return jax.value_and_grad(lambda *args: function(*args).sum(dtype=jnp.float32))
+
+    a, b = _uniform(2, (16, 2048, 4096))
+    yield "Gated recurrence, with its gradient", with_gradient(recurrence.recurrence), (a, b)
+    yield "Histogram", histogram.histogram, ((a.ravel() * histogram.BINS).astype(jnp.int32),)
+    x = a.reshape(-1, 4096).astype(jnp.bfloat16)
+    yield "RMS norm, with its gradient", with_gradient(rms_norm.rms_norm), (x, x[0] + 1)
+    sample = jax.vmap(functools.partial(farthest_points.farthest_points, count=1024))
+    yield "Farthest-point sampling", sample, (jnp.floor(_uniform(1, (32, 8192, 3))[0] * 1024),)
+    weights, wiring, _, inputs = _network(100_000, 500, 20)
+    network = with_gradient(spiking.network)
+    yield "Spiking network, with its gradient", network, (weights, wiring, inputs)
+
+
 def _recurrence(shape: tuple[int, ...] = (16, 2048, 4096)) -> Iterator[Row]:
     a, b, dh = _uniform(3, shape)
     name, rival = f"Gated recurrence {shape}", "`associative_scan`"
@@ -106,7 +124,7 @@ def _spiking(n: int = 100_000, fan_out: int = 500, steps: int = 20) -> Iterator[
         found, expected = (call() for call in calls)
         if part == "forward":
             assert 0.009 < found[1:].mean() < 0.011
-        _require_close(found if part == "forward" else found[order], expected, 1e-4)
+        require_close(found if part == "forward" else found[order], expected, 1e-4)
         ours, plain = race(*calls, rounds=5)
         yield Row(f"{name}, {part}", ours, "`jax.experimental.sparse`", plain, 5)
 
@@ -148,7 +166,7 @@ def _against_copy(name: str, seconds: float, size: int, target: float | None = N
 
 def _race(args: Any, ours: Function, rival: Function, tolerance: float = 1e-5) -> list[float]:
     calls = _compile((ours, args), (rival, args))
-    _require_close(*(call() for call in calls), tolerance)
+    require_close(*(call() for call in calls), tolerance)
     return race(*calls)
 
 
@@ -160,7 +178,7 @@ def _compile(*jobs: tuple[Function, Any]) -> list[Callable[[], Any]]:
         return list(pool.map(bind, *zip(*jobs, strict=True)))
 
 
-def _require_close(found: Any, expected: Any, tolerance: float) -> None:
+def require_close(found: Any, expected: Any, tolerance: float) -> None:
     for a, b in zip(jax.tree.leaves(found), jax.tree.leaves(expected), strict=True):
         error = _relative_error(a, b)
         assert error <= tolerance, f"The results differ by {error} of their norm."
