@@ -1,8 +1,8 @@
 """Specialising.
 
-Each kernel runs as jaxkern builds it by default, and with `specialize=False`, which is the compiler's own
-code. The first three find their place by dividing a flat index by their size arguments. The examples
-follow, where `specialize=True` shows what folding gives when it is forced.
+Each kernel runs as jaxkern builds it by default, and with `specialize=False`, which is the
+compiler's own code. The first three find their place by dividing a flat index by their size
+arguments. The examples follow, where `specialize=True` shows what folding gives when it is forced.
 """
 
 from __future__ import annotations
