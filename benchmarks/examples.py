@@ -4,6 +4,9 @@ Each rival is the fastest of several forms in plain JAX, and must give the same 
 recurrence races a reversed scan written by hand, and cuSPARSE is given the transposed matrix that
 suits it. A copy's time is that in which the measured copy bandwidth moves each input and each
 output once.
+
+The backward recurrence and the forward RMS norm have a target against that copy alone. They run at
+its speed, as does XLA's RMS norm, so no kernel could gain more on their rivals.
 """
 
 from __future__ import annotations
@@ -63,7 +66,7 @@ def _recurrence(shape: tuple[int, ...] = (16, 2048, 4096)) -> Iterator[Row]:
     args = a, recurrence.recurrence(a, b), dh
     ours, plain = _race(args, lambda a, h, dh: recurrence.backward((a, h), dh), backward)
     yield _against_copy(f"{name}, backward", ours, 5 * a.nbytes, 0.85)
-    yield Row(f"{name}, backward", ours, rival, plain, 2.5)
+    yield Row(f"{name}, backward", ours, rival, plain)
 
 
 def _associative(a: jax.Array, b: jax.Array, reverse: bool = False) -> jax.Array:
@@ -151,8 +154,8 @@ def _rms_norm(shape: tuple[int, ...] = (32768, 4096)) -> Iterator[Row]:
         ("backward", backward, (x, weight, dy), 3),
     ):
         ours, plain = _race(args, *functions, tolerance=2**-8)
-        yield _against_copy(f"{name}, {part}", ours, arrays * x.nbytes)
-        yield Row(f"{name}, {part}", ours, "XLA", plain, 1)
+        yield _against_copy(f"{name}, {part}", ours, arrays * x.nbytes, 0.85)
+        yield Row(f"{name}, {part}", ours, "XLA", plain, None if part == "forward" else 1)
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))
