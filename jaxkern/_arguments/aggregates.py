@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from jaxkern._arguments import scalars
-from jaxkern._arguments.arrays import Mismatch, describe, is_array, storage
+from jaxkern._arguments.arrays import Mismatch, describe, is_array, storage, unwrapped
 from jaxkern._arguments.fields import as_fields
 from jaxkern._arguments.markers import Const, InOut, Out
 from jaxkern._types import CType, Field, Kind, Shape
@@ -134,7 +134,7 @@ def _with_sizes(ctype: CType, given: Mapping[str, Any], warn: Warn) -> Mapping[s
 
 def _shape(data: Any, pointer: CType) -> Shape | None:
     """That of the array, counted in what the pointer points to, such as whole float4s."""
-    array = data.array if isinstance(data, Const | InOut) else data
+    array = data.array if isinstance(data, Const | InOut) else unwrapped(data)
     if not (is_array(array) or isinstance(array, Out)) or pointer.element is None:
         return None
     element = pointer.element

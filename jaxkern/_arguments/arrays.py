@@ -36,6 +36,13 @@ def is_array(value: Any) -> bool:
     return isinstance(value, jax.Array | np.ndarray)
 
 
+def unwrapped(value: Any) -> Any:
+    """What `jax.numpy` takes an object with `__jax_array__` for, or anything else as it is."""
+    if getattr(type(value), "__jax_array__", None) is None or isinstance(value, jax.Array):
+        return value  # Tracers have the method too, and it raises.
+    return value.__jax_array__()
+
+
 def is_key(dtype: Any) -> bool:
     return not isinstance(dtype, np.dtype) and jax.dtypes.issubdtype(dtype, jax.dtypes.prng_key)
 

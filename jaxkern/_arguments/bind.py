@@ -15,7 +15,7 @@ import numpy as np
 from jaxkern._arguments import arrays, rounding, scalars
 from jaxkern._arguments.arrays import Mismatch, describe, is_array
 from jaxkern._arguments.binding import Binding, Buffer, Descriptor, Role, Scalar, Slot, Symbol
-from jaxkern._arguments.fields import by_position
+from jaxkern._arguments.fields import by_position, for_type
 from jaxkern._arguments.markers import Const, InOut, Out, TensorMap
 from jaxkern._errors import ArgumentError
 from jaxkern._types import CType, DeviceVariable, Field, Kind, Parameter
@@ -95,7 +95,7 @@ class Binder:
             )
 
     def add_symbol(self, variable: DeviceVariable, value: Any) -> None:
-        place = _Place(-1, variable.name, nested=True)
+        place, value = _Place(-1, variable.name, nested=True), for_type(variable.ctype, value)
         try:
             array = arrays.for_variable(variable, value, functools.partial(self._warn, place))
             if array is None:
@@ -119,7 +119,7 @@ class Binder:
 
     def _put(self, place: _Place, ctype: CType, value: Any) -> None:
         try:
-            self._put_by_kind(place, ctype, value)
+            self._put_by_kind(place, ctype, for_type(ctype, value))
         except Mismatch as mismatch:
             raise self._error(place, mismatch) from None
 
@@ -230,7 +230,7 @@ class Binder:
     def _put_bits(self, place: _Place, field: Field, value: Any) -> None:
         ctype, what = field.ctype, f"is {field.ctype.name} : {field.width}"
         try:
-            value = scalars.concrete(value, ctype)
+            value = scalars.concrete(arrays.unwrapped(value), ctype)
             number = int(scalars.convert(value, ctype.dtype or "int64", what, field.width))
         except Mismatch as mismatch:
             raise self._error(place, mismatch) from None

@@ -13,7 +13,7 @@ from jaxkern._arguments import arrays
 from jaxkern._arguments.markers import Const, InOut, Out, TensorMap
 from jaxkern._compile.base import ArrayHint, Hint, ScalarHint
 from jaxkern._errors import ArgumentError
-from jaxkern._types import MOST_NESTING, Parameter
+from jaxkern._types import MOST_NESTING, CType, Kind, Parameter
 
 
 def by_position(
@@ -53,8 +53,23 @@ def as_fields(value: Any) -> Mapping[str, Any] | None:
     return None
 
 
+def for_type(ctype: CType, value: Any) -> Any:
+    """The value as `jax.numpy` takes it, unless it also has the fields of the type."""
+    array = arrays.unwrapped(value)
+    if array is not value and (given := as_fields(value)):
+        lanes = "xyzw"[: ctype.count] if ctype.kind is Kind.VECTOR else ""
+        if given.keys() <= {*lanes, *(field.name for field in ctype.fields)}:
+            return value
+    return array
+
+
 def hint(value: Any, depth: int = 0) -> Hint:
     """What template deduction may know of an argument."""
+    if (array := arrays.unwrapped(value)) is not value:
+        found = hint(array, depth)
+        if isinstance(found, ArrayHint):  # A dataclass may yet be meant for a struct.
+            return dataclasses.replace(found, fields=_field_hints(value, depth))
+        return found
     if isinstance(value, TensorMap):
         return None
     if isinstance(value, InOut | Const):
@@ -68,6 +83,10 @@ def hint(value: Any, depth: int = 0) -> Hint:
     if isinstance(value, int | float | complex):
         kind = next(kind for kind in (bool, int, float, complex) if isinstance(value, kind))
         return ScalarHint(arrays.dtype_name(jax.dtypes.canonicalize_dtype(kind)), weak=True)
+    return _field_hints(value, depth)
+
+
+def _field_hints(value: Any, depth: int) -> Mapping[str, Hint] | None:
     fields = as_fields(value)
     if fields is None or depth == MOST_NESTING:
         return None

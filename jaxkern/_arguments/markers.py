@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxkern._arguments.arrays import describe, is_array, static_shape
+from jaxkern._arguments.arrays import describe, is_array, static_shape, unwrapped
 from jaxkern._errors import ArgumentError
 
 
@@ -53,12 +53,12 @@ def out(like: Any, dtype: Any = None, *, fill: Any = None) -> Out:
     The dtype is `dtype`, else that of `like`, else the type that the parameter points to.
     The output is uninitialised unless `fill` is given.
     """
-    return Out(*_shape_and_dtype("jk.out", like, dtype), fill, returned=True)
+    return Out(*_shape_and_dtype("jk.out", like, dtype), unwrapped(fill), returned=True)
 
 
 def scratch(like: Any, dtype: Any = None, *, fill: Any = None) -> Out:
     """As `out`, but the array is not returned."""
-    return Out(*_shape_and_dtype("jk.scratch", like, dtype), fill, returned=False)
+    return Out(*_shape_and_dtype("jk.scratch", like, dtype), unwrapped(fill), returned=False)
 
 
 def inout(x: Any) -> InOut:
@@ -77,13 +77,14 @@ def tensor_map(buffer: Any, box: int | Sequence[int], *, swizzle: int | None = N
     `box` is the shape of one copy, in the array's axis order. `swizzle` is 32, 64 or 128 bytes.
     """
     if not isinstance(buffer, Out | InOut | Const):
-        _array("jk.tensor_map", buffer)
+        buffer = _array("jk.tensor_map", buffer)
     if swizzle not in (None, 32, 64, 128):
         raise ArgumentError(f"swizzle must be None, 32, 64 or 128 (bytes), got {swizzle!r}.")
     return TensorMap(buffer, sizes("The box of jk.tensor_map", box), swizzle)
 
 
 def _array(caller: str, x: Any) -> Any:
+    x = unwrapped(x)
     if isinstance(x, jax.Ref):
         raise ArgumentError(
             f"{caller} cannot take a jax.Ref itself.\n"
@@ -96,6 +97,7 @@ def _array(caller: str, x: Any) -> Any:
 
 
 def _shape_and_dtype(caller: str, like: Any, dtype: Any) -> tuple[tuple[int, ...], Any]:
+    like = unwrapped(like)
     if hasattr(like, "shape") and hasattr(like, "dtype") and not isinstance(like, np.integer):
         shape, default = static_shape(like.shape), like.dtype
     else:

@@ -24,6 +24,7 @@ class ArrayHint:
     shape: tuple[int, ...]
     marked: bool = False  # by `jk.out` or its like
     weak: bool = False
+    fields: Mapping[str, Hint] | None = None  # of a dataclass that also stands for an array
 
 
 @dataclass(frozen=True)

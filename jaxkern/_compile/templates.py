@@ -173,6 +173,8 @@ def _match(scan: Scan, pattern: _Pattern, hint: Hint, where: str, depth: int) ->
             yield name, hint.dtype, where
         elif name == "complex" and len(arguments) == 1 and hint.dtype in _PARTS:
             yield join(arguments[0]), _PARTS[hint.dtype], where
+    elif isinstance(hint, ArrayHint):
+        yield from _match(scan, pattern, hint.fields, where, depth)
     elif isinstance(hint, Mapping) and depth < _MAX_DEPTH:
         name, arguments = _template_id(pattern)
         head = scan.class_head(name) if arguments else None
