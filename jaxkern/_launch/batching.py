@@ -7,13 +7,11 @@ import warnings
 import weakref
 from typing import NamedTuple
 
-import jax.numpy as jnp
-
 from jaxkern._arch import ALWAYS_FITS, MAX_GRID
 from jaxkern._call.layout import Layout
 from jaxkern._compile.base import Compiled, Function
 from jaxkern._launch.launch import Launch
-from jaxkern._ptx.idle import Known
+from jaxkern._launch.specializing import known
 from jaxkern._ptx.packing import Footprint, footprint
 from jaxkern._ptx.parser import parse
 from jaxkern._ptx.passes.kernel import Unrewritable
@@ -83,7 +81,7 @@ def packed(launch: Launch, compiled: Compiled, examples: int) -> Fold | None:
     if spare < 2 or shape.cluster or launch.settings:
         return None
     assert compiled.ptx is not None
-    each = footprint(parse(compiled.ptx), compiled.symbol, _known(launch), shape.shared)
+    each = footprint(parse(compiled.ptx), compiled.symbol, known(launch), shape.shared)
     if each is None:
         return None
     shared = max(each.static_shared + each.dynamic_stride, 1)
@@ -94,18 +92,6 @@ def packed(launch: Launch, compiled: Compiled, examples: int) -> Fold | None:
     # Only the last launch may end within a real block, since the kernel knows only that end.
     per_launch = along_x.examples_per_launch // pack * pack
     return Fold(0, along_x.grid, per_launch, pack, each)
-
-
-def _known(launch: Launch) -> Known:
-    binding = launch.binding
-    parameters: list[list[int | None]] = [list(data) for data in binding.parameters]
-    holes = [(slot.parameter, slot.offset, 8) for slot in binding.slots]
-    holes += [(each.slot.parameter, each.slot.offset, 128) for each in binding.descriptors]
-    holes += [(x.parameter, x.offset, jnp.dtype(x.dtype).itemsize) for x in binding.scalars]
-    for parameter, offset, size in holes:
-        parameters[parameter][offset : offset + size] = [None] * size
-    assert launch.geometry.block is not None
-    return Known(launch.geometry.grid, launch.geometry.block, parameters)
 
 
 def warn_of_loop(launch: Launch, launches: int, reason: Unrewritable) -> None:

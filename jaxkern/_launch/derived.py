@@ -93,7 +93,7 @@ def _spoiled(launch: Launch, target: Device, flag: Any, result: Any, batch: Shap
     parameters = bytes(8), bytes(8), count.to_bytes(8, "little")
     binding = Binding(parameters, buffers, (Slot(0, 0, 0), Slot(1, 1, 0)), (), (), ())
     shape = Geometry((min(count // 2**16 + 1, 256), 1, 1), (256, 1, 1), 0, None, False)
-    own = Launch(_Fixed(compiled), compiled, target, shape, (), binding, None, launch.rehearsed)
+    own = Launch(_Fixed(compiled), compiled, target, shape, (), binding, None, *launch.modes)
     return launch_p.bind(flag, result, launch=own, batch=batch)[0]
 
 
@@ -265,7 +265,7 @@ def _launch(launch: Launch, target: Device, derived: Derived) -> Launch:
         name, shape.shared, limits.resources(compiled).static_shared, (), target
     )
     function = _Fixed(compiled)
-    return Launch(function, compiled, target, shape, settings, binding, None, launch.rehearsed)
+    return Launch(function, compiled, target, shape, settings, binding, None, *launch.modes)
 
 
 def _buffer(memory: Memory, derived: Derived) -> Buffer:

@@ -85,7 +85,7 @@ class FusedCall:
         for end in (self.transform.load, self.transform.store):
             count = len(end.binding.buffers)
             if end.function:
-                launch = _unfused.launch(self.spec, end, self.target)
+                launch = _unfused.launch(self.transform, end, self.target)
                 needs += program.alignments(launch, launch.compiled)[:count]
             else:
                 needs += [1] * count

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import jax.numpy as jnp
 import numpy as np
 
 from jaxkern._arguments.binding import Binding
 from jaxkern._compile.unit import SourceFunction
+from jaxkern._launch.launch import rehearsing
 from jaxkern._launch.origins import Origin
+from jaxkern._target import options
 from jaxkern._target.device import Device
 from jaxkern._types import CType, Kind, Parameter
 from jaxkern.fft._spec import Spec
@@ -68,6 +70,10 @@ class Callback:
     signature: Signature | None = None
 
 
+def _modes() -> tuple[bool, bool, bool | None]:
+    return rehearsing.value, options.current().checked, options.current().specialize
+
+
 @dataclass(frozen=True, repr=False)
 class Transform:
     """The operands are the load's, then the store's. `target` was in force when tracing."""
@@ -77,6 +83,7 @@ class Transform:
     store: Callback
     target: Device
     origin: Origin | None
+    modes: tuple[bool, bool, bool | None] = field(default_factory=_modes)  # as `Launch.modes`
 
     @property
     def is_plain(self) -> bool:

@@ -16,7 +16,6 @@ from jaxkern._target.device import Device
 from jaxkern._target.limits import Geometry
 from jaxkern._types import Shape
 from jaxkern.fft import _source
-from jaxkern.fft._spec import Spec
 from jaxkern.fft._transform import Callback, Transform
 
 _THREADS = 256
@@ -36,18 +35,18 @@ def run(
             *(value.shape[: len(batch)] for value in loaded), (1,) * len(batch), strict=True
         )
         (x,) = launch_p.bind(
-            *loaded, launch=launch(spec, load, target), batch=tuple(map(max, sizes))
+            *loaded, launch=launch(transform, load, target), batch=tuple(map(max, sizes))
         )
     y = spec.apply(x)
     if store.function is None:
         return [y]
-    return launch_p.bind(*stored, y, launch=launch(spec, store, target), batch=batch)
+    return launch_p.bind(*stored, y, launch=launch(transform, store, target), batch=batch)
 
 
-def launch(spec: Spec, callback: Callback, target: Device) -> Launch:
+def launch(transform: Transform, callback: Callback, target: Device) -> Launch:
     """The launch that runs a callback for every element. Its last buffer is on cuFFT's side."""
     assert callback.function is not None and callback.signature is not None
-    is_store, binding = callback.signature.is_store, callback.binding
+    spec, is_store, binding = transform.spec, callback.signature.is_store, callback.binding
     array, role = (spec.output, Role.INPUT) if is_store else (spec.input, Role.OUTPUT)
     binding = dataclasses.replace(
         binding,
@@ -60,4 +59,4 @@ def launch(spec: Spec, callback: Callback, target: Device) -> Launch:
     kernel = _source.unfused_kernel(spec, callback)
     compiled = dataclasses.replace(kernel.compile(target.arch), name=callback.signature.name)
     shape = Geometry((-(-array.size // _THREADS), 1, 1), (_THREADS, 1, 1), 0, None, False)
-    return Launch(kernel, compiled, target, shape, (), binding, None)
+    return Launch(kernel, compiled, target, shape, (), binding, None, *transform.modes)
