@@ -12,7 +12,7 @@ from jaxkern._arguments.binding import Slot
 from jaxkern._call.layout import Layout
 from jaxkern._compile.base import Compiled
 from jaxkern._errors import ArgumentError, CompileError, Error
-from jaxkern._launch import stack, variables
+from jaxkern._launch import specializing, stack, variables
 from jaxkern._launch.launch import Launch
 from jaxkern._ptx import analysis
 from jaxkern._ptx.ir import Module
@@ -26,6 +26,7 @@ from jaxkern._target.limits import Geometry
 if TYPE_CHECKING:
     from jaxkern._launch.batching import Fold
     from jaxkern._ptx.passes.batch import Batch
+    from jaxkern._ptx.passes.specialize import Constants
 
 
 @dataclass(frozen=True)
@@ -101,43 +102,47 @@ def for_cpu(launch: Launch, compiled: Compiled) -> Program:
 def for_gpu(launch: Launch, compiled: Compiled, layout: Layout) -> Program:
     """In a rehearsal `compiled` is the interpreter's, and only the image's form differs."""
     reserved = stack.needed(compiled)
+    constants = specializing.chosen(launch, compiled, layout.examples)
     if layout.examples > 1:
         from jaxkern._launch import batching
         from jaxkern._ptx.passes.kernel import Unrewritable
 
         try:
-            return replace(_batched(launch, compiled, layout), stack=reserved)
+            return replace(_batched(launch, compiled, layout, constants), stack=reserved)
         except Unrewritable as reason:
             batching.warn_of_loop(launch, layout.examples, reason)
-    return replace(_single(launch, compiled), written=variables.written(compiled), stack=reserved)
+    single = _single(launch, compiled, constants)
+    return replace(single, written=variables.written(compiled), stack=reserved)
 
 
-def _single(launch: Launch, compiled: Compiled) -> Program:
+def _single(launch: Launch, compiled: Compiled, constants: Constants = ()) -> Program:
     """The program for one example at a time."""
     if compiled.pointer:
         from jaxkern._launch.pointers import pointer_image
 
         return Program(pointer_image(compiled), "", *with_scalars(launch), launch.geometry)
-    image = _image(launch, compiled)
+    image = _image(launch, compiled, constants)
     return Program(image, compiled.symbol, *with_scalars(launch), launch.geometry)
 
 
-def _batched(launch: Launch, compiled: Compiled, layout: Layout) -> Program:
+def _batched(launch: Launch, compiled: Compiled, layout: Layout, constants: Constants) -> Program:
     from jaxkern._launch import batching
     from jaxkern._ptx.passes.kernel import Unrewritable
 
     batching.check_foldable(launch, compiled, layout)
     if packed := batching.packed(launch, compiled, layout.examples):
         with contextlib.suppress(Unrewritable):
-            return _folded(launch, compiled, layout, packed)
+            return _folded(launch, compiled, layout, packed, constants)
     fold = batching.fold(launch, layout.examples)
-    program = _folded(launch, compiled, layout, fold)
+    program = _folded(launch, compiled, layout, fold, constants)
     too_large = Unrewritable("the batch has more blocks than a grid can", "Use a smaller grid.")
     batching.warn_of_loop(launch, -(-layout.examples // fold.examples_per_launch), too_large)
     return program
 
 
-def _folded(launch: Launch, compiled: Compiled, layout: Layout, fold: Fold) -> Program:
+def _folded(
+    launch: Launch, compiled: Compiled, layout: Layout, fold: Fold, constants: Constants
+) -> Program:
     from jaxkern._ptx.passes.batch import Batch, reciprocal
 
     parameters, slots = with_scalars(launch)
@@ -154,7 +159,8 @@ def _folded(launch: Launch, compiled: Compiled, layout: Layout, fold: Fold) -> P
         block = (fold.pack * each.width, 1, 1)
         shape = replace(shape, block=block, shared=fold.pack * each.dynamic_stride)
     parameters += tuple(struct.pack("<q", value) for value in (*values, 0))
-    return Program(_image(launch, compiled, batch), compiled.symbol, parameters, slots, shape, fold)
+    image = _image(launch, compiled, constants, batch)
+    return Program(image, compiled.symbol, parameters, slots, shape, fold)
 
 
 def with_scalars(launch: Launch) -> tuple[tuple[bytes, ...], tuple[Slot, ...]]:
@@ -165,15 +171,19 @@ def with_scalars(launch: Launch) -> tuple[tuple[bytes, ...], tuple[Slot, ...]]:
     return binding.parameters + (bytes(8),) * len(slots), binding.slots + slots
 
 
-def _image(launch: Launch, compiled: Compiled, batch: Batch | None = None) -> bytes:
+def _image(
+    launch: Launch, compiled: Compiled, constants: Constants, batch: Batch | None = None
+) -> bytes:
     """A cubin where the kernel was compiled to one, and otherwise the interpreter's image."""
-    is_changed = bool(batch or launch.binding.scalars)
+    is_changed = bool(batch or constants or launch.binding.scalars)
     if compiled.cubin and not is_changed:
         return compiled.cubin
     assert compiled.ptx is not None
     threads = launch.geometry.threads
     most = threads if threads > ALWAYS_FITS else None
-    module = _rewritten(launch, compiled, batch, most) if is_changed else parse(compiled.ptx)
+    module = (
+        _rewritten(launch, compiled, constants, batch, most) if is_changed else parse(compiled.ptx)
+    )
     if compiled.cubin:
         from jaxkern._ptx.printer import to_text
         from jaxkern._toolchain.ptxas import assemble
@@ -185,7 +195,11 @@ def _image(launch: Launch, compiled: Compiled, batch: Batch | None = None) -> by
 
 
 def _rewritten(
-    launch: Launch, compiled: Compiled, batch: Batch | None = None, max_threads: int | None = None
+    launch: Launch,
+    compiled: Compiled,
+    constants: Constants,
+    batch: Batch | None,
+    max_threads: int | None,
 ) -> Module:
     from jaxkern._ptx.passes import rewrite
     from jaxkern._ptx.passes.kernel import Unrewritable
@@ -198,7 +212,7 @@ def _rewritten(
         for scalar, buffer in zip(launch.binding.scalars, buffers, strict=True)
     )
     try:
-        return rewrite(parse(compiled.ptx), compiled.symbol, scalars, batch, max_threads)
+        return rewrite(parse(compiled.ptx), compiled.symbol, scalars, batch, max_threads, constants)
     except Unrewritable as reason:
         if batch is not None:
             raise

@@ -11,7 +11,8 @@ from typing import NamedTuple
 from jaxkern._ptx import ir, opcodes
 from jaxkern._ptx.analysis import Extent
 from jaxkern._ptx.flow import Flow, names, reachable
-from jaxkern._ptx.idle import Known, busy_threads, is_plain_barrier
+from jaxkern._ptx.idle import busy_threads, is_plain_barrier
+from jaxkern._ptx.known import Known
 from jaxkern._ptx.opcodes import Effect
 
 WARP = 32

@@ -9,6 +9,7 @@ from jaxkern._ptx.passes.batch import Batch, fold_batch
 from jaxkern._ptx.passes.kernel import fit_registers, isolate
 from jaxkern._ptx.passes.pack import pack_blocks
 from jaxkern._ptx.passes.scalars import TracedScalar, load_scalars
+from jaxkern._ptx.passes.specialize import Constants, fold_constants
 from jaxkern._ptx.verify import verified
 
 
@@ -18,9 +19,12 @@ def rewrite(
     scalars: Sequence[TracedScalar] = (),
     batch: Batch | None = None,
     max_threads: int | None = None,
+    constants: Constants = (),
 ) -> Module:
     """The kernel with a pointer for each scalar, and then the batch's parameters, after its own."""
     module = isolate(module, symbol)
+    if constants:  # First, while the kernel still reads the sizes of one example.
+        module = verified(fold_constants(module, symbol, constants))
     if scalars:
         module = verified(load_scalars(module, symbol, scalars))
     if batch:

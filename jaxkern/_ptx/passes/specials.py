@@ -7,7 +7,7 @@ need no new parameters, and ptxas merges the repeats.
 import math
 from collections.abc import Callable, Sequence
 
-from jaxkern._ptx import ir, opcodes
+from jaxkern._ptx import division, ir, opcodes
 from jaxkern._ptx.builder import Builder, rebuilt
 from jaxkern._ptx.passes.kernel import Unrewritable
 
@@ -45,9 +45,12 @@ def digit(code: Builder, index: ir.Register, sizes: Sequence[int], axis: int) ->
     """The coordinate along `axis` of a linear index, where the first axis is the fastest."""
     if sizes[axis] == 1:
         return 0
-    return code.value(32, "rem.u32", quotient(code, index, math.prod(sizes[:axis])), sizes[axis])
+    return division.remainder(
+        code, "u32", quotient(code, index, math.prod(sizes[:axis])), sizes[axis]
+    )
 
 
 def quotient(code: Builder, index: ir.Register, divisor: int) -> ir.Register:
-    """ptxas turns a division by a constant into a shift or a multiplication."""
-    return index if divisor == 1 else code.value(32, "div.u32", index, divisor)
+    result = division.quotient(code, "u32", index, divisor)
+    assert isinstance(result, ir.Register)
+    return result
