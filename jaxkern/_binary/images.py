@@ -49,10 +49,11 @@ class Image(NamedTuple):
 
 
 class ImageFile(BinaryCode):
-    """A cubin, a fatbin or PTX, read and checked at once."""
+    """A cubin, a fatbin or PTX, read and checked at once. Errors call it `label`, if given."""
 
-    def __init__(self, source: object) -> None:
-        self.label, data = _contents(source)
+    def __init__(self, source: object, label: str | None = None) -> None:
+        own_label, data = _contents(source)
+        self.label, self.data = label or own_label, data
         if data.startswith(fatbin.MAGIC):
             members = fatbin.members(data, self.label)
             images = [_image(f"A member of {self.label}", *member) for member in members]

@@ -18,6 +18,7 @@ from collections.abc import Mapping, Sequence
 
 from jaxkern._errors import CompileError
 from jaxkern._source import standins
+from jaxkern._source.disk import Disk
 from jaxkern._source.tokens import SourceTokens, tokenize
 
 MAX_SOURCE_BYTES = 64 << 20
@@ -136,25 +137,37 @@ class SourceFile:
         return (starts[number - 1], starts[number] - 1) if 0 < number < len(starts) else (0, 0)
 
 
-def read(path: str) -> str:
+def read(path: str, disk: Disk | None = None) -> str:
     """The text of the file at `path`."""
-    try:
-        check_size(os.path.getsize(path), path)
-        with open(path, "rb") as stream:
-            return decode(stream.read())
-    except OSError as error:
-        raise CompileError(f"Cannot read {path}: {error.strerror}.") from None
+    disk = disk or Disk()
+    real = disk.find(path) or path
+    if real not in disk.texts:
+        try:
+            with disk.open(path) as stream:
+                check_size(stream.seek(0, os.SEEK_END), path)
+                stream.seek(0)
+                disk.texts[real] = decode(stream.read())
+        except OSError as error:
+            raise CompileError(f"Cannot read {path}: {error.strerror}.") from None
+    return disk.texts[real]
 
 
 class Tree:
     """The `main` file, and all that it includes from `headers` and from the user's folders."""
 
     def __init__(
-        self, text: str, path: str | None, folders: Sequence[str], headers: Mapping[str, str]
+        self,
+        text: str,
+        path: str | None,
+        folders: Sequence[str],
+        headers: Mapping[str, str],
+        disk: Disk | None = None,
     ) -> None:
+        self.disk = disk or Disk()  # Ask only this for files: a pickled module has its answers.
+        self.given = (text, path, list(folders), dict(headers))
         home = [os.path.dirname(path)] if path else []
         # A second CUDA toolkit's headers must not mix with those that match the compiler.
-        self.toolkits = [f for f in folders if os.path.exists(f + "/cuda_runtime.h")]
+        self.toolkits = [f for f in folders if self.disk.find(f + "/cuda_runtime.h")]
         self.folders = home + [f for f in folders if f not in self.toolkits]
         self._headers = {os.path.normpath(name): value for name, value in headers.items()}
         self._files: dict[str, SourceFile] = {}
@@ -201,20 +214,20 @@ class Tree:
             return ""
         folders = self.folders
         if substitute is not None:  # The C library's own headers are for the host.
-            folders = [f for f in folders if not os.path.exists(f + "/features.h")]
+            folders = [f for f in folders if not self.disk.find(f + "/features.h")]
         if beside is None and (substitute is not None or name in _CUDA_NAMES):
             folders = [f for f in folders if f != self.main.folder]
         paths = [*relative, name, *(os.path.join(folder, name) for folder in folders)]
         for path in paths:
-            if os.path.isabs(path) and os.path.isfile(path):
-                return self._files.get(os.path.realpath(path)) or self._add_path(path, read(path))
+            if os.path.isabs(path) and (real := self.disk.find(path)):
+                return self._files.get(real) or self._add_path(path, read(path, self.disk))
         return substitute
 
     def _add_path(self, path: str, text: str) -> SourceFile:
         label = os.path.normpath(path)
         inside = [f for f in self.folders if label.startswith(f.rstrip("/") + "/")]
         name = os.path.relpath(label, inside[0]) if inside else os.path.basename(label)
-        return self._add(os.path.realpath(path), name, text, label, os.path.dirname(path))
+        return self._add(self.disk.find(path) or path, name, text, label, os.path.dirname(path))
 
     def _add(
         self, key: str, name: str, text: str, label: str, folder: str | None = None
