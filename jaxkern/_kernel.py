@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Never, NoReturn
+from typing import Any, NamedTuple, Never, NoReturn
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,9 +13,9 @@ import numpy as np
 from jaxkern._arch import real_arch
 from jaxkern._arguments import geometry
 from jaxkern._arguments.arrays import describe
-from jaxkern._compile.base import Compiled, DType, Function
+from jaxkern._compile.base import Compiled, DType, Function, Unit
 from jaxkern._errors import ArgumentError, CompileError
-from jaxkern._launch.call import Dispatcher, call
+from jaxkern._launch.call import Dispatcher, call, dispatcher_of
 from jaxkern._target import attributes, driver, limits
 from jaxkern._target.attributes import Attributes, Settings, resources
 from jaxkern._target.device import device
@@ -42,9 +42,55 @@ def _dtype_name(dtype: Any) -> str:
     raise ArgumentError(f"Expected a dtype such as jnp.float32, but got {describe(dtype)}.")
 
 
-def _instantiated(function: Function, arguments: Any) -> Function:
-    values = arguments if isinstance(arguments, tuple) else (arguments,)
-    return function.instantiate([_template_argument(function.name, value) for value in values])
+class _Lookup(NamedTuple):
+    """How a function was got from its module: by a name, and then by each subscript."""
+
+    name: str
+    subscripts: tuple[tuple[DType | str, ...], ...] = ()
+
+
+def member(dispatch: Dispatcher, name: str) -> Kernel | DeviceFunction | None:
+    """The function of that name in the dispatcher's module, or None if it has none."""
+    assert dispatch.unit is not None
+    function = dispatch.unit.function(name)
+    if function is None:
+        return None
+    if function.is_kernel:
+        return Kernel(function, dispatch, (), _Lookup(name))
+    return DeviceFunction(function, dispatch, _Lookup(name))
+
+
+def _instantiated(function: Function, lookup: _Lookup, given: Any) -> tuple[Function, _Lookup]:
+    values = given if isinstance(given, tuple) else (given,)
+    arguments = tuple(_template_argument(function.name, value) for value in values)
+    return function.instantiate(arguments), _Lookup(lookup.name, (*lookup.subscripts, arguments))
+
+
+def _reduced(dispatch: Dispatcher, lookup: _Lookup, settings: Settings = ()) -> Any:
+    from jaxkern._pickling import Pickled
+
+    assert dispatch.unit is not None
+    subscripts = [
+        [np.dtype(each.name) if isinstance(each, DType) else each for each in arguments]
+        for arguments in lookup.subscripts
+    ]
+    return _restored, (Pickled(dispatch.unit), lookup.name, subscripts, settings)
+
+
+def _restored(unit: Unit, name: str, subscripts: Sequence[Any], settings: Settings) -> Any:
+    """Pickles name this function and the next, so both keep their names and parameters."""
+    found = member(dispatcher_of(unit), name)
+    if found is None:
+        raise CompileError(f"The pickled module has no function `{name}` with this toolkit.")
+    for arguments in subscripts:
+        found = found[tuple(arguments)]
+    if isinstance(found, DeviceFunction):
+        return found
+    return Kernel(found._function, found._dispatch, settings, found._lookup)
+
+
+def _restored_alone(function: Function, settings: Settings) -> Kernel:
+    return Kernel(function, Dispatcher(), settings)
 
 
 def _template_argument(name: str, value: Any) -> DType | str:
@@ -67,10 +113,17 @@ class Kernel:
 
     __module__ = "jaxkern"
 
-    def __init__(self, function: Function, dispatch: Dispatcher, settings: Settings = ()) -> None:
+    def __init__(
+        self,
+        function: Function,
+        dispatch: Dispatcher,
+        settings: Settings = (),
+        lookup: _Lookup | None = None,
+    ) -> None:
         self._function = function
         self._dispatch = dispatch
         self._settings = settings
+        self._lookup = lookup or _Lookup(function.name)
 
     @staticmethod
     def from_pointer(ptr: Any, *, declarations: str | None = None) -> Kernel:
@@ -95,8 +148,21 @@ class Kernel:
     def __hash__(self) -> int:
         return hash(self._identity())
 
+    def __copy__(self) -> Kernel:
+        return self
+
     def __deepcopy__(self, memo: object) -> Kernel:
         return self
+
+    def __reduce__(self) -> Any:
+        if self._function.is_pointer:
+            raise ArgumentError(
+                f"{self._function.name} is a function pointer of this process, so it cannot be "
+                "pickled.\n  Load its cubin or PTX with jk.load, or its source with jk.Module."
+            )
+        if self._dispatch.unit is None:
+            return _restored_alone, (self._function, self._settings)
+        return _reduced(self._dispatch, self._lookup, self._settings)
 
     def _identity(self) -> tuple[Function, Settings]:
         return self._function, self._settings
@@ -105,7 +171,8 @@ class Kernel:
 
     def __getitem__(self, arguments: Any) -> Kernel:
         """The kernel with leading template arguments: dtypes, ints, bools or C++ text."""
-        return Kernel(_instantiated(self._function, arguments), self._dispatch, self._settings)
+        function, lookup = _instantiated(self._function, self._lookup, arguments)
+        return Kernel(function, self._dispatch, self._settings, lookup)
 
     def __call__(
         self,
@@ -197,7 +264,7 @@ class Kernel:
             )
         settings = attributes.updated(self._settings, values)
         limits.check_settings(self._function.name, settings)
-        return Kernel(self._function, self._dispatch, settings)
+        return Kernel(self._function, self._dispatch, settings, self._lookup)
 
     def occupancy(self, block: Sizes, shared: int = 0) -> int:
         """The blocks of that size that a multiprocessor of the default device holds at once."""
@@ -229,8 +296,9 @@ class DeviceFunction:
 
     __module__ = "jaxkern"
 
-    def __init__(self, function: Function, dispatch: Dispatcher) -> None:
+    def __init__(self, function: Function, dispatch: Dispatcher, lookup: _Lookup) -> None:
         self._function = function
+        self._lookup = lookup
         self._dispatch = dispatch
 
     def __repr__(self) -> str:
@@ -242,14 +310,21 @@ class DeviceFunction:
     def __hash__(self) -> int:
         return hash(self._function)
 
+    def __copy__(self) -> DeviceFunction:
+        return self
+
     def __deepcopy__(self, memo: object) -> DeviceFunction:
         return self
+
+    def __reduce__(self) -> Any:
+        return _reduced(self._dispatch, self._lookup)
 
     __iter__ = None
 
     def __getitem__(self, arguments: Any) -> DeviceFunction:
         """The function with leading template arguments."""
-        return DeviceFunction(_instantiated(self._function, arguments), self._dispatch)
+        function, lookup = _instantiated(self._function, self._lookup, arguments)
+        return DeviceFunction(function, self._dispatch, lookup)
 
     def __call__(self, *args: Any, **kwargs: Any) -> NoReturn:
         name = self._function.name

@@ -5,16 +5,20 @@ from __future__ import annotations
 import os
 import sys
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from jaxkern._arguments.arrays import describe
 from jaxkern._compile.base import Unit
-from jaxkern._errors import ArgumentError, CompileError
-from jaxkern._kernel import DeviceFunction, Kernel
-from jaxkern._launch.call import Dispatcher
+from jaxkern._errors import ArgumentError, CompileError, MissingFileError
+from jaxkern._kernel import DeviceFunction, Kernel, member
+from jaxkern._launch.call import dispatcher_of
+from jaxkern._source.disk import is_resource
 from jaxkern._target.device import device
 
-Path = str | os.PathLike[str]
+if TYPE_CHECKING:
+    from importlib.resources.abc import Traversable
+
+    Path = str | os.PathLike[str] | Traversable
 
 
 class UnknownFunction(CompileError, AttributeError, KeyError):
@@ -64,7 +68,10 @@ class Module:
         include_dirs: Sequence[Path] = (),
         headers: Mapping[str, str] | None = None,
     ) -> Module:
-        """The module of a .cu or .cuh file, whose folder is searched for includes."""
+        """The module of a .cu or .cuh file, whose folder is searched for includes.
+
+        Paths may also be package data, as in `importlib.resources.files("mine") / "kernels.cu"`.
+        """
         from jaxkern._compile.unit import from_file
 
         return module_of(
@@ -97,11 +104,9 @@ class Module:
             raise ArgumentError(f"A module takes a function's name, but got {describe(name)}.")
         state = self._jaxkern
         if name not in state.functions:
-            function = state.unit.function(name)
-            if function is None:
+            if (function := member(state.dispatch, name)) is None:
                 raise UnknownFunction(_unknown(name, state.unit.names()))
-            kind = Kernel if function.is_kernel else DeviceFunction
-            state.functions.setdefault(name, kind(function, state.dispatch))
+            state.functions.setdefault(name, function)
         return state.functions[name]
 
     def __getattr__(self, name: str) -> Any:
@@ -114,8 +119,22 @@ class Module:
     def __dir__(self) -> list[str]:
         return sorted({"define", "evaluate", "from_file", *self._jaxkern.unit.names()})
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Module) and self._jaxkern.unit is other._jaxkern.unit
+
+    def __hash__(self) -> int:
+        return id(self._jaxkern.unit)
+
+    def __copy__(self) -> Module:
+        return self
+
     def __deepcopy__(self, memo: object) -> Module:
         return self
+
+    def __reduce__(self) -> Any:
+        from jaxkern._pickling import Pickled
+
+        return module_of, (Pickled(self._jaxkern.unit),)
 
     def __repr__(self) -> str:
         return f"<jaxkern.Module with {', '.join(self._jaxkern.unit.names()) or 'no functions'}>"
@@ -128,7 +147,7 @@ class _State:
 
     def __init__(self, unit: Unit) -> None:
         self.unit = unit
-        self.dispatch = Dispatcher()
+        self.dispatch = dispatcher_of(unit)
         self.functions: dict[str, Kernel | DeviceFunction] = {}
         self.variants: dict[object, Module] = {}
 
@@ -139,6 +158,7 @@ def _adopt(module: Module, unit: Unit) -> Module:
 
 
 def module_of(unit: Unit) -> Module:
+    """Pickles name this function, so it keeps its name and its parameter."""
     return _adopt(Module.__new__(Module), unit)
 
 
@@ -151,7 +171,14 @@ def load(path_or_bytes: Path | bytes, *, declarations: str | None = None) -> Mod
     from jaxkern._binary.images import ImageFile
     from jaxkern._binary.unit import BinaryUnit
 
-    return module_of(BinaryUnit(ImageFile(path_or_bytes), declarations))
+    source: Any = path_or_bytes
+    if not is_resource(source):
+        return module_of(BinaryUnit(ImageFile(source), declarations))
+    if not source.is_file():
+        raise MissingFileError(
+            f"The package has no file {source.name}. Give a cubin, a fatbin or PTX."
+        )
+    return module_of(BinaryUnit(ImageFile(source.read_bytes(), source.name), declarations))
 
 
 def _unknown(name: str, names: Sequence[str]) -> str:

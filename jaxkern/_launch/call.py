@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import weakref
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -16,7 +17,7 @@ from jaxkern._arguments.fields import hint
 from jaxkern._arguments.markers import TensorMap
 from jaxkern._call import meshes
 from jaxkern._call.primitive import apply
-from jaxkern._compile.base import Function
+from jaxkern._compile.base import Function, Unit
 from jaxkern._errors import LaunchError
 from jaxkern._launch import origins, variables
 from jaxkern._launch.launch import Launch
@@ -33,9 +34,18 @@ _MOST_PROGRAMS = 2048
 class Dispatcher:
     """Runs and inspects a module's kernels. What it compiles and loads dies with it."""
 
-    def __init__(self) -> None:
+    def __init__(self, unit: Unit | None = None) -> None:
+        self.unit = unit  # None for a kernel that belongs to no module
         self.jitted = functools.lru_cache(_MOST_PROGRAMS)(_jitted)
         self.loaded = functools.cache(LoadedKernel)
+
+
+_dispatchers: weakref.WeakValueDictionary[int, Dispatcher] = weakref.WeakValueDictionary()
+
+
+def dispatcher_of(unit: Unit) -> Dispatcher:
+    """The one that all of the unit's modules and kernels share, unpickled ones too."""
+    return _dispatchers.setdefault(id(unit), Dispatcher(unit))
 
 
 def _jitted(function: Callable[[Any, Sequence[jax.Array]], Any], static: Any) -> Any:

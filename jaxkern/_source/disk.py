@@ -24,18 +24,21 @@ def is_resource(value: object) -> bool:
 class Disk:
     """`found` and `texts` answer for the paths in them. The texts go by real paths."""
 
-    def __init__(self, found: Found = {}, texts: Mapping[str, str] = {}) -> None:
-        self.found, self.texts = dict(found), dict(texts)
+    def __init__(self, found: Found | None = None, texts: Mapping[str, str] | None = None) -> None:
+        self.found, self.texts = dict(found or {}), dict(texts or {})
         self._mounts: dict[str, Any] = {}
 
     def mount(self, resource: Any) -> str:
         """A path for package data, from which its neighbours can be reached too."""
-        top, names = resource, []
-        while is_resource(parent := _parent(top)) and top.name:
-            top, names = parent, [top.name, *names]
-        # An archive in memory has no name, and other loaders' folders have no path.
-        archive = getattr(getattr(top, "root", None), "filename", None)
-        start = os.path.abspath(archive or f"/<package {len(self._mounts) + 1}>/{top.name}")
+        top = resource
+        names: list[str] = []
+        while not _is_archive(top) and is_resource(getattr(top, "parent", None)) and top.name:
+            top, names = top.parent, [top.name, *names]
+        if _is_archive(top) and top.root.filename:
+            start = os.path.abspath(top.root.filename)
+        else:  # An archive in memory has no path, and nor have the folders of other loaders.
+            start = f"/<package {len(self._mounts) + 1}>"
+            start += "" if _is_archive(top) else f"/{top.name or '_'}"
         self._mounts[start] = top
         return os.path.join(start, *names)
 
@@ -65,10 +68,9 @@ class Disk:
     def open(self, path: str) -> Any:
         """The file's bytes, as a stream."""
         resource = self.resource(path)
-        return open(path, "rb") if resource is None else resource.open("rb")  # noqa: SIM115
+        return open(path, "rb") if resource is None else resource.open("rb")
 
 
-def _parent(resource: Any) -> Any:
-    if getattr(resource, "at", None) == "":  # The top of a zip file.
-        return None
-    return getattr(resource, "parent", None)
+def _is_archive(resource: Any) -> bool:
+    """Whether it is the top of a zip file."""
+    return getattr(resource, "at", None) == ""
