@@ -20,6 +20,7 @@ LAYERS = [
     {"_toolchain"},
     {"_compile"},
     {"_binary"},
+    {"_pickling"},
     {"_target"},  # the first that imports JAX
     {"_arguments"},
     {"_call"},
