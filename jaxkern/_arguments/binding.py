@@ -40,12 +40,16 @@ class Slot(NamedTuple):
 
 
 class Scalar(NamedTuple):
-    """A number in a parameter, which the device reads from a buffer and converts to `dtype`."""
+    """A number in a parameter, which the device reads from a buffer and converts to `dtype`.
+
+    With a `start`, the buffer is only bytes, and holds the number as a `dtype` from that one on.
+    """
 
     buffer: int
     parameter: int
     dtype: str
     offset: int
+    start: int | None = None
 
 
 class Symbol(NamedTuple):
@@ -85,6 +89,16 @@ class Binding:
     def results(self) -> list[int]:
         """The buffer of each result."""
         return [i for i, buffer in enumerate(self.buffers) if buffer.role is not Role.INPUT]
+
+    @property
+    def scalar_loads(self) -> list[tuple[int, str, str, int, int]]:
+        """The fields of a `TracedScalar` for each scalar."""
+        return [
+            (x.parameter, self.buffers[x.buffer].dtype.name, x.dtype, x.offset, 0)
+            if x.start is None
+            else (x.parameter, x.dtype, x.dtype, x.offset, x.start)
+            for x in self.scalars
+        ]
 
     @property
     def returns_nothing(self) -> bool:

@@ -53,6 +53,7 @@ class TracedScalar(NamedTuple):
     source: str
     target: str
     offset: int = 0
+    start: int = 0  # the bytes from the pointer to the value
 
 
 def load_scalars(module: Module, symbol: str, scalars: Sequence[TracedScalar]) -> Module:
@@ -62,7 +63,7 @@ def load_scalars(module: Module, symbol: str, scalars: Sequence[TracedScalar]) -
     for scalar, pointer in zip(scalars, pointers, strict=True):
         parameter = entry.parameters[scalar.parameter]
         address = code.value(64, "cvta.to.global.u64", read_parameter(code, pointer, 0, 8))
-        parts = _load_converted(code, Address(address), scalar.source, scalar.target)
+        parts = _load_converted(code, Address(address, scalar.start), scalar.source, scalar.target)
         if scalar.offset + sum(size for size, _ in parts) > parameter.size:
             raise Unrewritable(
                 f"`{parameter.name}` has {parameter.size} bytes, too few for {scalar.target}"
@@ -81,7 +82,7 @@ def _load_converted(
     source_part, target_part = _COMPLEX.get(source, source), _COMPLEX.get(target, target)
     parts = [_load_part(code, address, source_part, target_part)]
     if source in _COMPLEX:
-        imaginary = address._replace(offset=_size(source_part))
+        imaginary = address._replace(offset=address.offset + _size(source_part))
         parts.append(_load_part(code, imaginary, source_part, target_part))
     elif target in _COMPLEX:
         parts.append(code.value(64, "mov.b64", 0))
