@@ -18,6 +18,31 @@ Dim3 ReadDim3(Reader& in) {
   return sizes;
 }
 
+int64_t Product(const std::vector<int64_t>& sizes) {
+  int64_t product = 1;
+  for (int64_t size : sizes) CheckIntact(!__builtin_mul_overflow(product, size, &product));
+  return product;
+}
+
+std::vector<uint64_t> BatchParameters(const Plan& plan) {
+  std::vector<uint64_t> values;
+  for (uint64_t size : std::span(plan.batch).subspan(1)) {
+    values.insert(values.end(), {size, std::numeric_limits<uint64_t>::max() / size});
+  }
+  for (const Slot& slot : plan.slots) {
+    const std::vector<int64_t>& strides = plan.buffers[slot.buffer].strides;
+    if (std::ranges::any_of(strides, [](int64_t stride) { return stride != 0; })) {
+      values.insert(values.end(), strides.begin(), strides.end());
+    }
+  }
+  if (plan.pack > 1) values.push_back(plan.examples);
+  CheckIntact(values.size() < plan.parameters.size());
+  for (const std::string& parameter : std::span(plan.parameters).last(values.size() + 1)) {
+    CheckIntact(parameter.size() == sizeof(uint64_t));
+  }
+  return values;
+}
+
 // The bytes from the start of a buffer to the end of its last example.
 int64_t Extent(const Buffer& buffer, const std::vector<int64_t>& batch) {
   int64_t extent = buffer.bytes, step;
@@ -70,8 +95,7 @@ Plan::Plan(std::string_view record) {
   parameters = in.List([&] { return std::string(in.Bytes()); });
 
   batch = in.List([&] { return in.Int(1); });
-  examples = 1;
-  for (int64_t size : batch) CheckIntact(!__builtin_mul_overflow(examples, size, &examples));
+  examples = Product(batch);
   batch_dimension = in.Int(kLoop, 2);
   CheckIntact(batch_dimension == kLoop ||
               (!parameters.empty() && parameters.back().size() == sizeof(int64_t)));
@@ -113,17 +137,30 @@ Plan::Plan(std::string_view record) {
     written = in.List([&] { return std::string(in.Bytes()); });
     stack = in.Int(0, kIntMax);
     rehearsal = in.Bool();
+    if (in.Bool()) CheckIntact(open.emplace(in).levels() == batch.size());
+    peers = in.Int(1);
   }
   CheckIntact(batch_dimension == kLoop || grid[batch_dimension] * examples_per_launch <= longest);
   in.Finish();
 }
 
+Plan Plan::Opened(ffi::RemainingArgs operands, ffi::RemainingRets results,
+                  const Transfers& transfers) const {
+  open->Start(operands, results, transfers);
+  Plan plan = *this;
+  plan.batch = open->Real(open->Room(operands, results), operands, transfers);
+  plan.examples = Product(plan.batch);
+  if (!plan.examples) return plan;
+  for (Buffer& buffer : plan.buffers) {
+    buffer.strides = open->Strides(buffer.place().In(operands, results), buffer.strides);
+  }
+  if (batch_dimension != kLoop) plan.batch_parameters = BatchParameters(plan);
+  return plan;
+}
+
 std::span<char> Plan::Find(const Buffer& buffer, ffi::RemainingArgs operands,
                            ffi::RemainingRets results) const {
-  bool input = buffer.access == Buffer::kInput;
-  CheckIntact(size_t(buffer.index) < (input ? operands.size() : results.size()));
-  ffi::AnyBuffer memory = input ? operands.get<ffi::AnyBuffer>(buffer.index).value()
-                                : *results.get<ffi::AnyBuffer>(buffer.index).value();
+  ffi::AnyBuffer memory = buffer.place().In(operands, results);
   size_t extent = Extent(buffer, batch);
   CheckIntact(extent <= memory.size_bytes());
   return {static_cast<char*>(memory.untyped_data()), extent};

@@ -4,12 +4,14 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
 #include "error.h"
+#include "open_batch.h"
 #include "reader.h"
 
 namespace jaxkern {
@@ -19,6 +21,8 @@ using Dim3 = std::array<uint32_t, 3>;
 // An operand or a result of the custom call that the kernel can reach.
 struct Buffer {
   enum Access { kInput, kUninitialised, kInitialised };
+
+  Place place() const { return {access != kInput, index}; }
 
   std::string name;   // in C++, such as "x" or "params.out"
   std::string dtype;  // NumPy's name
@@ -52,6 +56,11 @@ struct Plan {
   static constexpr int kLoop = -1;
 
   explicit Plan(std::string_view record);
+
+  // For an open batch: gives the results their starting values, and returns the plan for the
+  // examples that these buffers hold, which may be none.
+  Plan Opened(ffi::RemainingArgs operands, ffi::RemainingRets results,
+              const Transfers& transfers) const;
 
   // The memory of `buffer`, from the start of its first example to the end of its last. Throws if
   // the custom call has no such buffer, or one too small for the batch.
@@ -92,6 +101,13 @@ struct Plan {
   // Makes the interpreter follow the plan as a GPU does, for tests. Otherwise it runs each example
   // on memory of its own, and the plan must be a loop.
   bool rehearsal = false;
+  // If set, `batch` and the strides are as traced, and say only which buffers move on a level.
+  std::optional<OpenBatch> open;
+  int64_t peers = 1;  // the CPU devices of this process that all make this launch: see cpu/peers.h
+
+  // Not stored. The values that `Opened` found for the rewritten kernel's parameters before its
+  // last one, in the order that jaxkern/_ptx/passes/batch.py lists.
+  std::vector<uint64_t> batch_parameters;
 };
 
 }  // namespace jaxkern

@@ -22,6 +22,8 @@ inline std::atomic<uint64_t> launch_count = 0;
 template <class Device>
 void Follow(const Plan& plan, Device& device) {
   bool loops = plan.batch_dimension == Plan::kLoop;
+  int64_t last = std::ssize(plan.parameters) - 1, next = last - std::ssize(plan.batch_parameters);
+  for (uint64_t value : plan.batch_parameters) device.Put(Slot{0, next++, 0}, value);
   for (int64_t first = 0; first < plan.examples; first += plan.examples_per_launch) {
     auto address = [&](int64_t buffer) {  // A rewritten kernel finds its example by itself.
       return device.Start(buffer) + plan.Offset(plan.buffers[buffer], loops ? first : 0);
@@ -39,7 +41,7 @@ void Follow(const Plan& plan, Device& device) {
       int64_t examples = std::min(plan.examples_per_launch, plan.examples - first);
       uint32_t& blocks = grid[plan.batch_dimension];
       blocks = (blocks * examples + plan.pack - 1) / plan.pack;
-      device.Put(Slot{0, std::ssize(plan.parameters) - 1, 0}, first);
+      device.Put(Slot{0, last, 0}, first);
     }
     device.Launch(grid);
     launch_count.fetch_add(1, std::memory_order_relaxed);

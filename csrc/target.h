@@ -7,6 +7,16 @@
 
 namespace jaxkern {
 
+// The names under which one handler is known. XLA decides by name what it may do with a call.
+struct TargetNames {
+  const char* whole;   // Each device gets whole buffers.
+  const char* split;   // XLA may split the batch over devices.
+  const char* uneven;  // And pad it, so the handler may wait for the stream: never captured.
+};
+
+inline constexpr TargetNames kLaunchTargets = {"jaxkern_launch_v1", "jaxkern_launch_split_v1",
+                                               "jaxkern_launch_uneven_v1"};
+
 struct Target {
   const char* name;      // versioned, since exports store it
   const char* platform;  // "cpu" or "CUDA"

@@ -126,10 +126,9 @@ def test_a_gradient_is_exported():
         lambda x: cu.affine(threads=x.size),
         lambda x: cu.affine(x.shape[0], 1),
         lambda x: cu.affine(1, 1)(x, 1.0, {}, None),
-        lambda x: cu.affine(1, 1)(None, x.size, {}, None),
         lambda x: jk.out(x),
         lambda x: jk.out((x.size, 2)),
-        lambda x: program(x, 1.0),
+        lambda x: program(x.T, 1.0),
     ],
 )
 def test_a_symbolic_shape_gets_a_clear_error(function):

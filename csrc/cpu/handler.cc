@@ -32,6 +32,15 @@ void PoisonBuffer(const Buffer& buffer, std::span<char> memory) {
   std::ranges::fill(memory, char(byte));
 }
 
+class HostTransfers final : public Transfers {
+  void Copy(void* to, const void* from, size_t bytes) const override {
+    std::memcpy(to, from, bytes);
+  }
+  void ReadBack(void* host, const void* from, size_t bytes) const override {
+    Copy(host, from, bytes);
+  }
+};
+
 class State {
  public:
   static inline ffi::TypeId id = {};
@@ -50,9 +59,13 @@ class State {
   }
 
   void Execute(ffi::RemainingArgs operands, ffi::RemainingRets results, const Pool& pool) {
-    if (plan_.rehearsal) return Rehearse(operands, results, pool);
-    Run(plan_.grid, plan_.batch, plan_.examples, pool,
-        [&](int64_t example) { return Prepare(example, operands, results); });
+    std::optional<Plan> opened;
+    if (plan_.open) opened = plan_.Opened(operands, results, HostTransfers());
+    const Plan& plan = opened ? *opened : plan_;
+    if (!plan.examples) return;
+    if (plan.rehearsal) return Rehearse(plan, operands, results, pool);
+    Run(plan.grid, plan.batch, plan.examples, pool,
+        [&](int64_t example) { return Prepare(plan, example, operands, results); });
   }
 
  private:
@@ -111,32 +124,33 @@ class State {
   }
 
   // Memory that holds one example and nothing else, so that a stray access is caught.
-  std::shared_ptr<Memory> Prepare(int64_t example, ffi::RemainingArgs operands,
+  std::shared_ptr<Memory> Prepare(const Plan& plan, int64_t example, ffi::RemainingArgs operands,
                                   ffi::RemainingRets results) const {
     std::shared_ptr<Memory> memory = WithVariables();
     memory->example = example;
-    for (size_t i = 0; i < plan_.buffers.size(); ++i) {
-      const Buffer& buffer = plan_.buffers[i];
-      std::span<char> all = plan_.Find(buffer, operands, results);
-      AddBuffer(*memory, i, all.subspan(plan_.Offset(buffer, example), buffer.bytes));
+    for (size_t i = 0; i < plan.buffers.size(); ++i) {
+      const Buffer& buffer = plan.buffers[i];
+      std::span<char> all = plan.Find(buffer, operands, results);
+      AddBuffer(*memory, i, all.subspan(plan.Offset(buffer, example), buffer.bytes));
     }
-    for (const Slot& slot : plan_.slots) {
+    for (const Slot& slot : plan.slots) {
       Put(*memory, slot, Regions::Start(FirstBuffer() + slot.buffer));
     }
-    for (const Symbol& symbol : plan_.symbols) Fill(*memory, symbol, 0);
+    for (const Symbol& symbol : plan.symbols) Fill(*memory, symbol, 0);
     return memory;
   }
 
-  void Rehearse(ffi::RemainingArgs operands, ffi::RemainingRets results, const Pool& pool) {
+  void Rehearse(const Plan& plan, ffi::RemainingArgs operands, ffi::RemainingRets results,
+                const Pool& pool) {
     std::lock_guard lock(rehearsing_);
     if (!loaded_) loaded_ = WithVariables();
     loaded_->regions.resize(FirstBuffer());
     loaded_->heap_bytes = 0;
-    for (size_t i = 0; i < plan_.buffers.size(); ++i) {
-      AddBuffer(*loaded_, i, plan_.Find(plan_.buffers[i], operands, results));
+    for (size_t i = 0; i < plan.buffers.size(); ++i) {
+      AddBuffer(*loaded_, i, plan.Find(plan.buffers[i], operands, results));
     }
     Rehearsal rehearsal{*this, loaded_, pool};
-    Follow(plan_, rehearsal);
+    Follow(plan, rehearsal);
   }
 
   size_t FirstBuffer() const { return kFirstVariable + program_->variables.size(); }
@@ -214,7 +228,12 @@ XLA_FFI_DEFINE_HANDLER(kExecute, Execute,
                            .RemainingArgs()
                            .RemainingRets());
 
-const bool kAdded = AddTarget<State>("jaxkern_launch_v1", "cpu", kInstantiate, nullptr, kExecute);
+bool Add(const char* name) {
+  return AddTarget<State>(name, "cpu", kInstantiate, nullptr, kExecute);
+}
+
+const bool kAdded =
+    Add(kLaunchTargets.whole) && Add(kLaunchTargets.split) && Add(kLaunchTargets.uneven);
 
 }  // namespace
 }  // namespace jaxkern::cpu

@@ -29,6 +29,7 @@ namespace jaxkern::cuda {
   X(cuMemAlloc)                     \
   X(cuMemFree)                      \
   X(cuMemcpyDtoDAsync)              \
+  X(cuMemcpyDtoHAsync)              \
   X(cuMemsetD8Async)                \
   X(cuStreamBeginCapture)           \
   X(cuStreamCreate)                 \

@@ -120,7 +120,8 @@ void Run(FftSite& site, CUstream stream, int device, ffi::RemainingArgs operands
                  address(site.output, state.scratch.output), scratch + state.scratch.work);
 }
 
-const bool kAdded = Handlers<FftSite>::Add("jaxkern_fft_v1");
+const bool kAdded =
+    Handlers<FftSite>::Add({"jaxkern_fft_v1", "jaxkern_fft_split_v1", "jaxkern_fft_uneven_v1"});
 
 }  // namespace
 }  // namespace jaxkern::cuda

@@ -15,7 +15,7 @@ namespace jaxkern::cuda {
 template <class Site>
 class Handlers {
  public:
-  static bool Add(const char* name) {
+  static bool Add(const TargetNames& names) {
     XLA_FFI_DEFINE_HANDLER(kInstantiate, Instantiate,
                            ffi::Ffi::BindInstantiate()
                                .Attr<std::string_view>("kernel")
@@ -24,7 +24,10 @@ class Handlers {
     XLA_FFI_DEFINE_HANDLER(kInitialize, Initialize, BindCall(ffi::Ffi::BindInitialize()));
     XLA_FFI_DEFINE_HANDLER(kExecute, Execute, BindCall(ffi::Ffi::Bind()),
                            {ffi::Traits::kCmdBufferCompatible});
-    return AddTarget<Site>(name, "CUDA", kInstantiate, kInitialize, kExecute);
+    XLA_FFI_DEFINE_HANDLER(kExecuteUncaptured, Execute, BindCall(ffi::Ffi::Bind()));
+    return AddTarget<Site>(names.whole, "CUDA", kInstantiate, kInitialize, kExecute) &&
+           AddTarget<Site>(names.split, "CUDA", kInstantiate, kInitialize, kExecute) &&
+           AddTarget<Site>(names.uneven, "CUDA", kInstantiate, kInitialize, kExecuteUncaptured);
   }
 
  private:

@@ -1,11 +1,12 @@
-// The FFI handler that launches kernels on the GPU. Executing takes no GIL, allocates nothing and
-// never synchronises, so XLA can capture it in a CUDA graph.
+// The FFI handler that launches kernels on the GPU. Executing takes no GIL, allocates no device
+// memory and, but for uneven shards, never synchronises, so XLA can capture it in a CUDA graph.
 #include <alloca.h>
 
 #include <cstring>
 
 #include "cuda/handlers.h"
 #include "cuda/kernel.h"
+#include "cuda/transfers.h"
 #include "schedule.h"
 
 namespace jaxkern::cuda {
@@ -102,8 +103,10 @@ struct Gpu {
 
 void Run(const Site& site, CUstream stream, int device, ffi::RemainingArgs operands,
          ffi::RemainingRets results) {
-  const Plan& plan = site.plan;
   LoadedKernel::OnDevice& kernel = site.On(device, stream);
+  std::optional<Plan> opened;
+  if (site.plan.open) opened = site.plan.Opened(operands, results, StreamTransfers(stream));
+  const Plan& plan = opened ? *opened : site.plan;
   auto* packed = static_cast<char*>(alloca(site.packed.size() + 1));
   auto** parameters = static_cast<void**>(alloca((site.offsets.size() + 1) * sizeof(void*)));
   std::memcpy(packed, site.packed.data(), site.packed.size());
@@ -116,7 +119,7 @@ void Run(const Site& site, CUstream stream, int device, ffi::RemainingArgs opera
   Follow(plan, gpu);
 }
 
-const bool kAdded = Handlers<Site>::Add("jaxkern_launch_v1");
+const bool kAdded = Handlers<Site>::Add(kLaunchTargets);
 
 }  // namespace
 }  // namespace jaxkern::cuda

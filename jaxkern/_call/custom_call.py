@@ -2,17 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.core import ShapedArray
 from jax.interpreters import mlir
 from jaxlib.mlir.dialects import stablehlo
 
 from jaxkern._arguments.binding import Binding, Buffer
-from jaxkern._call import meshes
+from jaxkern._call import meshes, partition
 from jaxkern._call.layout import Layout, check_fits
 from jaxkern._types import Shape
 
@@ -27,34 +29,48 @@ def custom_call(
 ) -> Sequence[Any]:
     """Calls `target`. A buffer that is written and has a starting value is an aliased operand."""
     buffers, given, results = binding.buffers, binding.operands, binding.results
-    aliases = {n: results.index(i) for n, i in enumerate(given) if i in results}
     stored = []
     for buffer, axes, pitch in zip(buffers, layout.leading, layout.pitches, strict=True):
         check_fits(attributes["kernel"], buffer, axes, pitch)  # now with its padding
-        stored.append((*axes, *_stored_shape(buffer, pitch)))
+        example = _stored_example(buffer, pitch)
+        is_open = bool(layout.open)
+        stored.append(
+            partition.stored_shape(layout, buffer, axes, example) if is_open else (*axes, *example)
+        )
     stored_in = [_with_shape(a, stored[i]) for a, i in zip(ctx.avals_in, given, strict=True)]
     stored_out = [_with_shape(a, stored[i]) for a, i in zip(ctx.avals_out, results, strict=True)]
 
     def store(*values: jax.Array) -> list[jax.Array]:
-        return [_store(x, buffers[i], stored[i]) for x, i in zip(values, given, strict=True)]
+        pairs = zip(values, given, strict=True)
+        return [_store(x, buffers[i], layout, i, stored[i]) for x, i in pairs]
 
     def restore(*values: jax.Array) -> list[jax.Array]:
-        pairs = zip(values, results, strict=True)
-        return [_restore(x, buffers[i], layout.leading[i]) for x, i in pairs]
+        return [_restore(x, buffers[i], layout, i) for x, i in zip(values, results, strict=True)]
 
-    call = jax.ffi.ffi_lowering(
-        target, operand_output_aliases=aliases, has_side_effect=binding.returns_nothing
-    )
-    operands = _fenced(_convert(ctx, store, operands, ctx.avals_in, stored_in))
+    operands = list(_convert(ctx, store, operands, ctx.avals_in, stored_in))
+    if partition.is_uneven(layout):
+        stored_in.append(ShapedArray(partition.marks_shape(layout), jnp.int32))
+        marks = functools.partial(partition.marks, stored_in[-1].shape)
+        operands += _convert(ctx, marks, [], [], stored_in[-1:])
+    operands = fenced(operands)
     if meshes.may_be_partitioned(ctx):
         # XLA gathers an operand after its barrier, and then slices off the padding of uneven
         # shards. So we gather it, between two barriers: the first keeps its producer sharded.
-        operands = _fenced([meshes.replicated(operand) for operand in operands])
+        levels = len(layout.batch) if layout.devices > 1 else 0
+        operands = fenced([meshes.replicated(x, levels) for x in operands])
+    call = jax.ffi.ffi_lowering(
+        partition.target(target, layout),
+        operand_output_aliases=partition.aliases(binding),
+        has_side_effect=binding.returns_nothing,
+        extra_attributes=partition.attributes(
+            layout, [a.shape for a in stored_in], [a.shape for a in stored_out]
+        ),
+    )
     written = call(ctx.replace(avals_in=stored_in, avals_out=stored_out), *operands, **attributes)
-    return _convert(ctx, restore, _fenced(written), stored_out, ctx.avals_out)
+    return _convert(ctx, restore, fenced(written), stored_out, ctx.avals_out)
 
 
-def _fenced(values: Sequence[Any]) -> list[Any]:
+def fenced(values: Sequence[Any]) -> list[Any]:
     """Puts each value behind a barrier, so that the handler gets whole arrays.
 
     On a GPU, XLA fuses a neighbouring slice or update into a custom call, and passes a pointer
@@ -83,19 +99,22 @@ def _convert(
     return rule(ctx.replace(avals_in=before, avals_out=after), *values)
 
 
-def _stored_shape(buffer: Buffer, pitch: int) -> Shape:
+def _stored_example(buffer: Buffer, pitch: int) -> Shape:
     return buffer.shape if pitch == buffer.nbytes else (pitch // buffer.dtype.itemsize,)
 
 
-def _store(x: jax.Array, buffer: Buffer, shape: Shape) -> jax.Array:
+def _store(x: jax.Array, buffer: Buffer, layout: Layout, index: int, shape: Shape) -> jax.Array:
     axes = x.shape[: x.ndim - len(buffer.shape)]
-    if shape[len(axes) :] != buffer.shape:
+    if layout.pitches[index] != buffer.nbytes:
         size = math.prod(buffer.shape)
         x = jnp.pad(x.reshape(*axes, size), [(0, 0)] * len(axes) + [(0, shape[-1] - size)])
-    return jnp.broadcast_to(x, shape)
+    return partition.store(x, layout, shape) if layout.open else jnp.broadcast_to(x, shape)
 
 
-def _restore(x: jax.Array, buffer: Buffer, axes: Shape) -> jax.Array:
-    if x.shape == (*axes, *buffer.shape):
+def _restore(x: jax.Array, buffer: Buffer, layout: Layout, index: int) -> jax.Array:
+    axes, pitch = layout.leading[index], layout.pitches[index]
+    if layout.open:
+        x = partition.restore(x, layout, axes, _stored_example(buffer, pitch))
+    if pitch == buffer.nbytes:
         return x
     return x[..., : math.prod(buffer.shape)].reshape(*axes, *buffer.shape)

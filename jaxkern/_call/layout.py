@@ -10,6 +10,15 @@ from jaxkern._arguments.binding import Binding, Buffer
 from jaxkern._errors import ArgumentError
 from jaxkern._types import Shape
 
+_SYMBOLIC_SIZE = 2**20  # What a symbolic axis counts as, where speed depends on it.
+
+
+class Sum(Buffer):
+    """A result that starts as zeros, and that the kernel only adds to, atomically.
+
+    Examples share it along the axes on which its operand has size 1, and so it holds their sum.
+    """
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -23,10 +32,24 @@ class Layout:
     """The batch, merged into as few levels as possible."""
     strides: tuple[tuple[int, ...], ...]
     """By buffer, the bytes of a step at each of those levels."""
+    open: Shape = ()
+    """If the handler must read the batch's sizes from its buffers, the axes as they were traced.
+    Each that is not of size 1 is then a level, and `batch` and `strides` are only stand-ins."""
+    devices: int = 1
+    """Over how many XLA may split an open batch."""
 
     @property
     def examples(self) -> int:
-        return math.prod(self.batch)
+        """For an open batch, an estimate of those on one device."""
+        return max(math.prod(self.batch) // self.devices, 2 if self.open else 1)
+
+    @property
+    def is_symbolic(self) -> bool:
+        return is_symbolic(self.open)
+
+
+def is_symbolic(shape: Shape) -> bool:
+    return not all(isinstance(size, int) for size in shape)
 
 
 def layout(
@@ -34,34 +57,55 @@ def layout(
     operand_shapes: Sequence[Shape],
     batch: Shape,
     alignments: Callable[[], Sequence[int]] | None = None,
+    devices: int = 1,
 ) -> Layout:
     """Pads the examples of each buffer to its alignment.
 
-    `alignments` is called only for several examples, since it has to parse the kernel.
+    `alignments` is called only for several examples, since it has to parse the kernel. XLA may
+    split the batch over `devices`.
     """
-    shapes, written = dict(zip(binding.operands, operand_shapes, strict=True)), binding.results
+    leading = leading_axes(binding, operand_shapes, batch)
     pitches = [buffer.nbytes for buffer in binding.buffers]
-    # Every example needs its own copy of what is written.
-    leading = [batch if i in written else shapes[i][: len(batch)] for i in range(len(pitches))]
-    if alignments and math.prod(batch) > 1:
-        needs = zip(pitches, alignments(), leading, strict=True)
+    sizes, concrete = _concrete(batch), [_concrete(axes) for axes in leading]
+    if alignments and math.prod(sizes) > 1:
+        needs = zip(pitches, alignments(), concrete, strict=True)
         pitches = [n + -n % need if math.prod(axes) > 1 else n for n, need, axes in needs]
-    return Layout(tuple(leading), tuple(pitches), *_merged(batch, leading, pitches))
+    is_open = is_symbolic(batch) or (devices > 1 and math.prod(sizes) > 1)
+    levels = _levels(sizes, concrete, pitches, may_merge=not is_open)
+    return Layout(leading, tuple(pitches), *levels, *((batch, devices) if is_open else ()))
+
+
+def leading_axes(
+    binding: Binding, operand_shapes: Sequence[Shape], batch: Shape
+) -> tuple[Shape, ...]:
+    """The batch axes of each buffer. Every example needs its own copy of what it overwrites."""
+    shapes, written = dict(zip(binding.operands, operand_shapes, strict=True)), binding.results
+    return tuple(
+        batch if i in written and not isinstance(buffer, Sum) else shapes[i][: len(batch)]
+        for i, buffer in enumerate(binding.buffers)
+    )
 
 
 def check_fits(title: object, buffer: Buffer, batch: Shape, pitch: int) -> None:
     """Refuses a batch of examples of `pitch` bytes, for which XLA's sizes would overflow."""
-    if math.prod(filter(None, batch)) * pitch >= 2**63:
+    if math.prod(size for size in batch if isinstance(size, int) and size) * pitch >= 2**63:
         raise ArgumentError(
             f"{title}\n  `{buffer.name}`, of {pitch} bytes an example, spans 2**63 bytes or more "
             f"under vmap over {batch}.\n  Check its shape, or map over fewer examples."
         )
 
 
-def _merged(
-    batch: Shape, leading: Sequence[Shape], pitches: Sequence[int]
+def _concrete(axes: Shape) -> Shape:
+    """The sizes, with a stand-in for each symbolic one. Several must not overflow a stride."""
+    count = sum(not isinstance(size, int) for size in axes)
+    stand_in = max(round(_SYMBOLIC_SIZE ** (1 / max(count, 1))), 2)
+    return tuple(size if isinstance(size, int) else stand_in for size in axes)
+
+
+def _levels(
+    batch: Shape, leading: Sequence[Shape], pitches: Sequence[int], may_merge: bool
 ) -> tuple[Shape, tuple[tuple[int, ...], ...]]:
-    """Joins two axes wherever every buffer steps through them as through one."""
+    """Merging joins two axes wherever every buffer steps through them as through one."""
     sizes: list[int] = []
     levels: list[list[int]] = []
     for axis, size in enumerate(batch):
@@ -71,7 +115,7 @@ def _merged(
             pitch * math.prod(shape[axis + 1 :]) if shape[axis] > 1 else 0
             for shape, pitch in zip(leading, pitches, strict=True)
         ]
-        if levels and levels[-1] == [stride * size for stride in strides]:
+        if may_merge and levels and levels[-1] == [stride * size for stride in strides]:
             size *= sizes.pop()
             levels.pop()
         sizes.append(size)

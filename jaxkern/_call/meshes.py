@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
-import numpy as np
+import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.sharding import ManualAxisType, NamedSharding, PartitionSpec
 from jaxlib.mlir import ir
@@ -72,12 +73,14 @@ def per_shard(
     if not any(spec):
         return function(*operands, batch=batch)
     in_specs = tuple(
-        PartitionSpec(*(axes if n > 1 else None for axes, n in zip(spec, aval.shape, strict=False)))
+        PartitionSpec(
+            *(None if n == 1 else axes for axes, n in zip(spec, aval.shape, strict=False))
+        )
         for aval in avals
     )
 
     def on_shards(*shards: jax.Array) -> Sequence[jax.Array]:
-        local = np.broadcast_shapes(*(shard.shape[: len(batch)] for shard in shards))
+        local = jnp.broadcast_shapes(*(shard.shape[: len(batch)] for shard in shards))
         return function(*shards, batch=local)
 
     mapped = jax.shard_map(
@@ -115,7 +118,7 @@ def on_first_device(
             jax.shard_map(on_each, in_specs=PartitionSpec(), out_specs=None, check_vma=False)(
                 *arrays
             )
-        return [jax.numpy.zeros(aval.shape, aval.dtype) for aval in results]
+        return [jnp.zeros(aval.shape, aval.dtype) for aval in results]
 
     return run
 
@@ -128,9 +131,38 @@ def may_be_partitioned(ctx: Any) -> bool:
     return getattr(axes, "num_devices", None) != 1
 
 
-def replicated(value: Any) -> Any:
-    """A lowered value, whole on each device. The empty mesh stands for whichever is in use."""
-    axes = ", ".join(["{}"] * value.type.rank)
+def automatic_devices(ctx: Any) -> int:
+    """Over how many devices XLA itself decides how to split what is being lowered."""
+    axes = ctx.module_context.axis_context
+    mesh = _mesh([*ctx.avals_in, *ctx.avals_out])
+    if hasattr(axes, "manual_axes"):
+        decided = {*axes.manual_axes, *mesh.explicit_axes}
+        return math.prod(size for name, size in axes.mesh.shape.items() if name not in decided)
+    return getattr(axes, "num_devices", 1) if mesh.empty or mesh.auto_axes else 1
+
+
+def automatic_size(arrays: Sequence[Any]) -> int:
+    """When tracing: over how many devices XLA may split the arrays, as far as their types tell.
+
+    They tell nothing of a mesh that only `in_shardings` names.
+    """
+    mesh = _mesh([jax.typeof(x) for x in arrays])
+    return math.prod(mesh.shape[name] for name in mesh.auto_axes)
+
+
+def cpu_peers(ctx: Any) -> int:
+    """How many of this process's CPU devices run what is being lowered."""
+    axes = ctx.module_context.axis_context
+    devices = axes.mesh.size if hasattr(axes, "manual_axes") else getattr(axes, "num_devices", 1)
+    return 1 if devices == 1 else max(devices // jax.process_count(), 1)
+
+
+def replicated(value: Any, levels: int = 0) -> Any:
+    """A lowered value, whole on each device but for the `levels` of an open batch.
+
+    The empty mesh stands for whichever is in use.
+    """
+    axes = ", ".join("{?}" if 1 <= axis <= levels else "{}" for axis in range(value.type.rank))
     sharding = ir.Attribute.parse(f"#sdy.sharding<mesh<[]>, [{axes}]>")
     return sdy.ShardingConstraintOp(value, sharding).result
 

@@ -16,7 +16,6 @@ import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.interpreters import batching, mlir
 
-from jaxkern._arguments.arrays import static_shape
 from jaxkern._arguments.binding import Binding
 from jaxkern._call import meshes
 from jaxkern._call.layout import check_fits
@@ -117,7 +116,7 @@ def _add_batch_axis(
     pairs = list(zip(operands, axes, strict=True))
     size = next(x.shape[axis] for x, axis in pairs if axis is not None)
     moved = [x[None] if axis is None else jnp.moveaxis(x, axis, 0) for x, axis in pairs]
-    results = primitive.bind(*moved, batch=static_shape((size, *batch)), **params)
+    results = primitive.bind(*moved, batch=(size, *batch), **params)
     return results, [0] * len(results)
 
 

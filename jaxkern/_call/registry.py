@@ -43,8 +43,12 @@ def register() -> None:
             return
         jax.devices()  # A handler with state can be registered only once its backend is up.
         for name, platform, state, handlers in native().targets():
+            is_split = "_split_" in name or "_uneven_" in name  # another name of the same handler
+            if is_split and not any(name == other for other, _ in _registered):
+                jax.ffi.register_ffi_target_as_batch_partitionable(name)
             if _is_up(platform):
-                jax.ffi.register_ffi_type(f"{name}_{platform}", state, platform=platform)
+                if not is_split:
+                    jax.ffi.register_ffi_type(f"{name}_{platform}", state, platform=platform)
                 jax.ffi.register_ffi_target(name, handlers, platform=platform)
                 _registered.add((name, platform))
             elif platform == "CUDA":

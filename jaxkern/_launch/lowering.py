@@ -6,7 +6,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
-from jaxkern._call import registry
+from jaxkern._call import meshes, registry
 from jaxkern._call.custom_call import custom_call
 from jaxkern._call.layout import layout
 from jaxkern._errors import Error
@@ -37,17 +37,20 @@ def lower(
     if compiled.pointer:  # An executable may outlive the kernel, which holds the function's owner.
         ctx.module_context.add_keepalive(launch.function)
     shapes = [aval.shape for aval in ctx.avals_in]
+    is_for_effect = launch.binding.returns_nothing  # It runs on one device, with whole operands.
+    devices = 1 if is_for_effect else meshes.automatic_devices(ctx)
     if platform == "cpu" and not launch.rehearsed:
-        places = layout(launch.binding, shapes, batch)
+        places = layout(launch.binding, shapes, batch, None, devices)
         code = program.for_cpu(launch, compiled)
     else:
         alignments = functools.partial(program.alignments, launch, compiled)
-        places = layout(launch.binding, shapes, batch, alignments)
+        places = layout(launch.binding, shapes, batch, alignments, devices)
         code = program.for_gpu(launch, compiled, places)
     key, image = registry.publish(ctx, code.image, by_key=bool(compiled.pointer))
+    peers = meshes.cpu_peers(ctx) if platform == "cpu" and not is_for_effect else 1
     attributes = {
         "kernel": compiled.name,
-        "plan": plan.encode(launch, code, places, key),
+        "plan": plan.encode(launch, code, places, key, peers),
         "image": image,
     }
     return custom_call(ctx, operands, registry.LAUNCH, attributes, launch.binding, places)

@@ -6,6 +6,7 @@ Exports store it, so a change to it needs a new version, and the old ones must s
 from __future__ import annotations
 
 from jaxkern._arguments.binding import Binding, Role
+from jaxkern._call import partition
 from jaxkern._call.layout import Layout
 from jaxkern._launch.launch import Launch
 from jaxkern._launch.program import Program
@@ -16,7 +17,7 @@ _LOOP = -1
 _INPUT, _UNINITIALISED, _INITIALISED = range(3)
 
 
-def encode(launch: Launch, program: Program, layout: Layout, image_key: str) -> bytes:
+def encode(launch: Launch, program: Program, layout: Layout, image_key: str, peers: int) -> bytes:
     shape, fold, binding = program.geometry, program.fold, launch.binding
     return record(
         VERSION,
@@ -41,6 +42,8 @@ def encode(launch: Launch, program: Program, layout: Layout, image_key: str) -> 
         list(program.written),
         program.stack,
         launch.rehearsed,
+        partition.describe(binding, layout),
+        peers,
     )
 
 
