@@ -37,6 +37,11 @@ class PythonFunction(Function):
                 "  Pass the kernel that calls it."
             )
 
+    def __reduce__(self) -> Any:
+        from jaxkern._cupy.pickling import PickledKernel
+
+        return PythonFunction, (PickledKernel(self.kernel),)
+
     def instantiate(self, arguments: Sequence[DType | str]) -> Function:
         raise ArgumentError(
             f"{self.name} is written in Python, so it takes no template arguments.\n"

@@ -12,7 +12,7 @@ from jaxkern._binary import cubin
 from jaxkern._binary.images import ImageFile
 from jaxkern._binary.unit import BinaryUnit
 from jaxkern._compile.base import Compiled, DType, Function, Hint, Unit
-from jaxkern._compile.unit import from_text
+from jaxkern._compile.unit import SourceUnit, from_text
 from jaxkern._errors import ArgumentError
 from jaxkern._ptx import analysis
 from jaxkern._source.mangling import demangle, is_internal
@@ -58,6 +58,14 @@ class RawUnit(Unit):
         path = getattr(owner, "file_path", None) or owner.__getstate__()["file_path"]
         return cls(BinaryUnit(ImageFile(path), None), owner)
 
+    def __reduce__(self) -> Any:
+        from jaxkern._pickling import Pickled
+
+        unit = self.unit
+        if isinstance(unit, SourceUnit):  # The receiver has CuPy's headers in another folder.
+            return _restored, (self.owner, unit.source.macros)
+        return RawUnit, (Pickled(unit), self.owner)
+
     def names(self) -> Sequence[str]:
         return self.unit.names()
 
@@ -70,6 +78,11 @@ class RawUnit(Unit):
 
     def evaluate(self, expression: str, arch: str) -> bool | int | float:
         return self.unit.evaluate(expression, arch)
+
+
+def _restored(owner: Any, macros: Mapping[str, str | None]) -> Unit:
+    """Pickles name this function."""
+    return RawUnit.of(owner).define({k: text for k, text in macros.items() if text is not None})
 
 
 @dataclasses.dataclass(frozen=True)
