@@ -7,7 +7,8 @@
 namespace jaxkern::cpu {
 
 struct Access {
-  enum Kind : uint8_t { kRead, kWrite, kAtomic };
+  using Kind = Attempt::Kind;
+  static constexpr Kind kRead = Kind::kRead, kWrite = Kind::kWrite, kAtomic = Kind::kAtomic;
 
   Address address;
   Kind kind;
@@ -32,9 +33,6 @@ inline Span Resolve(const Warp& warp, Space space, uint64_t address) {
 }
 
 [[noreturn]] void AccessFault(const Warp& warp, int lane, const Access& access, uint64_t address);
-
-// Such as "x[12]". Variables in PTX have no type, so the size of an access helps to guess it.
-std::string NameElement(const Label& label, int64_t offset, int64_t access_bytes);
 
 inline bool Permits(const Span& span, const Access& access) {
   Space space = access.address.space;

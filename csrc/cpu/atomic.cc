@@ -60,13 +60,14 @@ struct Atomic {
     bool fenced = !releases;
     if (returns) w.Poll();
     for (int lane : Each(lanes)) {
-      Target target = Locate(w, lane, access);
-      if (target.space == Space::kLocal) w.Fault(lane, "atomic operation on local memory.");
+      Access own = kind == kCompareAndSwap ? WithinArray(w, lane) : access;
+      Target target = Locate(w, lane, own);
+      if (target.space == Space::kLocal) w.Fault(lane, kLocalAtomicWords);
       uint64_t old = 0;
-      std::memcpy(&old, target.data, access.bytes);
+      std::memcpy(&old, target.data, own.bytes);
       uint64_t updated = Update(kind, type, old, Get(w, x, lane), Get(w, y, lane), target.space);
       races.order.Acquire(w.Thread(lane), target.address);
-      WriteBytes(w, lane, target, &updated, access.bytes, Races::kStrong);
+      WriteBytes(w, lane, target, &updated, own.bytes, Races::kStrong);
       if (updated != old) {
         if (!std::exchange(fenced, true)) races.order.Fence(w, lanes);
         races.order.Publish(w.Thread(lane), target.address);
@@ -77,6 +78,20 @@ struct Atomic {
       if (lane == First(lanes)) w.block.PollGlobal(target.address, old);
       if (kind >= kExchange && updated != old) w.block.Progress();
     }
+  }
+
+  // An atomic on a byte is written as a swap of the word around it, which may reach past the end of
+  // an array. That is no fault while it leaves the bytes there as they are.
+  Access WithinArray(const Warp& w, int lane) const {
+    uint64_t address = LaneAddress(w, lane, access.address);
+    Span span = Resolve(w, access.address.space, address);
+    uint64_t left = span.size - (address - span.start);
+    Access own = access;
+    if (span.space == Space::kGlobal && left && left < access.bytes && access.bytes <= 4 &&
+        !((Get(w, x, lane) ^ Get(w, y, lane)) >> 8 * left)) {
+      own.bytes = left;
+    }
+    return own;
   }
 
   uint64_t Get(const Warp& w, Value value, int lane) const {

@@ -118,7 +118,7 @@ class Printer {
 uint64_t Print(const Call& call) { return call.Argument(0) ? Printer(call).Print() : -1; }
 
 uint64_t FailAssertion(const Call& call) {
-  call.w.Fault(call.lane, Concat("assertion `", call.String(call.Argument(0)), "` failed."));
+  call.w.Fault(call.lane, DescribeAssertion(call.String(call.Argument(0))));
 }
 
 uint64_t Allocate(const Call& call) {
@@ -139,7 +139,7 @@ uint64_t Free(const Call& call) {
   if (!address) return 0;
   if (number >= memory.regions.size() || address != Regions::Start(number) ||
       memory.regions[number].label != &kHeapLabel || !memory.owned[number]) {
-    call.w.Fault(call.lane, "free of a pointer that is not from malloc, or is freed already.");
+    call.w.Fault(call.lane, kBadFreeWords);
   }
   memory.heap_bytes -= memory.regions[number].size;
   memory.regions[number] = {.label = &kHeapLabel};

@@ -1,4 +1,4 @@
-// Regions, and the words for an access that misses one.
+// Regions, and what is wrong with an access that misses one.
 #include "cpu/memory.h"
 
 #include <algorithm>
@@ -26,37 +26,14 @@ const char* NameSpace(Space space) {
   return kNames[int(space)];
 }
 
-int64_t ElementSize(const Label& label, int64_t access_bytes) {
-  return label.is_buffer ? label.element_size : std::min(label.element_size, access_bytes);
-}
-
-std::string DescribeSize(const Span& span, int64_t access_bytes, bool batched) {
-  const Label& label = *span.label;
-  int64_t element = ElementSize(label, access_bytes);
-  if (label.name.empty()) return Concat("which has ", span.size, " bytes");
-  if (label.is_buffer) {
-    return Concat("but `", label.name, "` has ", span.size / element, " elements of ", label.kind,
-                  batched ? " in each example" : "");
-  }
-  return Concat("but `", label.name, "` has ", span.size / element, " elements of ", element,
-                " bytes (", span.size, " bytes of ", label.kind, ")");
-}
-
-std::string DescribeUnmapped(const Warp& warp, Space space, uint64_t address) {
+Stray ClassifyUnmapped(const Warp& warp, Space space, uint64_t address) {
   uint64_t number = Regions::Number(address);
-  std::string hex = Concat(std::hex, "0x", address);
-  if (space == Space::kShared || number == kSharedRegion) {
-    return Concat("at ", hex, ", which is in no shared variable. Check the pointer and its index.");
-  }
-  if (number == 0) return Concat("through a null pointer, at address ", hex, ".");
-  if (number - kFirstFrame <= kMaxDepth) {
-    return "of the local memory of a function that has returned.";
-  }
+  if (space == Space::kShared || number == kSharedRegion) return Stray::kShared;
+  if (number == 0) return Stray::kNull;
+  if (number - kFirstFrame <= kMaxDepth) return Stray::kReturned;
   const std::vector<Region>& regions = warp.block.memory->regions;
-  if (number < regions.size() && regions[number].label && !regions[number].data)
-    return "of memory that has been freed.";
-  return Concat("through a wild pointer: ", hex,
-                " is in no argument or variable. Check the pointer and its index.");
+  bool is_freed = number < regions.size() && regions[number].label && !regions[number].data;
+  return is_freed ? Stray::kFreed : Stray::kWild;
 }
 
 }  // namespace
@@ -85,47 +62,25 @@ Span ResolveLocal(const Warp& warp, uint64_t depth, uint64_t address) {
           frame->function->local_bytes};
 }
 
-std::string NameElement(const Label& label, int64_t offset, int64_t access_bytes) {
-  if (label.name.empty()) return Concat("byte ", offset, " of ", label.kind);
-  int64_t size = ElementSize(label, access_bytes), rest = (offset % size + size) % size;
-  return Concat(label.name, "[", (offset - rest) / size, "]",
-                rest ? Concat(" plus ", rest, " bytes") : "");
-}
+// A window has room for these reaches on both sides of its region.
+static_assert(kSharedReach < SharedVariables::kStagger && kReach < Regions::kStagger);
 
 void AccessFault(const Warp& warp, int lane, const Access& access, uint64_t address) {
-  constexpr const char* kVerbs[] = {"read", "write", "atomic write"};
-  const char* verb = kVerbs[access.kind];
   Space space = access.address.space;
   Span span = Resolve(warp, space, address);
-  int64_t offset = address - span.start;
-  int64_t reach =
-      (span.space == Space::kShared ? SharedVariables::kStagger : Regions::kStagger) / 6 * 5;
+  int64_t offset = address - span.start,
+          reach = span.space == Space::kShared ? kSharedReach : kReach;
   if (span.space == Space::kGeneric || offset < -reach || offset > int64_t(span.size) + reach) {
-    warp.Fault(lane, Concat("out-of-bounds ", verb, " ", DescribeUnmapped(warp, space, address)));
+    warp.Fault(lane, DescribeStray(access.kind, ClassifyUnmapped(warp, space, address),
+                                   Concat("0x", std::hex, address)));
   }
-  std::string element = NameElement(*span.label, offset, access.element_bytes);
-  std::string what =
-      Concat(verb, " of ", access.bytes, access.bytes > 1 ? " bytes" : " byte", " at ", element);
-  std::string size = DescribeSize(span, access.element_bytes, !warp.block.launch.batch.empty());
-  if (uint64_t(offset) > span.size || span.size - offset < access.bytes) {
-    bool dynamic = span.label->kind.starts_with("dynamic");
-    warp.Fault(lane, Concat("out-of-bounds ", what, ", ", size, ". Check the index",
-                            dynamic ? ", and `shared` in the launch." : "."));
-  }
-  if (offset % access.alignment) {
-    warp.Fault(lane, Concat("misaligned ", what, ", byte ", offset, " of ", span.size,
-                            ". Its address must be a multiple of ", access.alignment, "."));
-  }
-  if (access.kind != Access::kRead && !span.writable) {
-    warp.Fault(lane, span.label->is_buffer
-                         ? Concat("write to an input: ", what, ", where `", span.label->name,
-                                  "` has ", span.size / span.label->element_size,
-                                  " elements. To change it, pass jk.inout for a pointer that "
-                                  "is not const.")
-                         : Concat(what, ", which is ", span.label->kind, " and read-only."));
-  }
-  warp.Fault(lane, Concat(what, " by an instruction for ", NameSpace(space),
-                          " memory, but it is in ", NameSpace(span.space), " memory."));
+  Attempt attempt{access.kind, access.bytes, access.alignment, access.element_bytes};
+  std::string miss = DescribeMiss(attempt, *span.label, offset, span.size, span.writable,
+                                  !warp.block.launch.batch.empty());
+  if (!miss.empty()) warp.Fault(lane, miss);
+  warp.Fault(lane,
+             Concat(NameAttempt(attempt, *span.label, offset), " by an instruction for ",
+                    NameSpace(space), " memory, but it is in ", NameSpace(span.space), " memory."));
 }
 
 uint64_t LaneAddress(const Warp& warp, int lane, const Address& address) {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "cpu/program.h"
+#include "faults.h"
 
 namespace jaxkern::cpu {
 
@@ -41,14 +42,6 @@ constexpr uint64_t kMaxSharedVariables = 1022, kMaxLocalVariables = 1 << 15;
 constexpr uint64_t FunctionAddress(uint64_t index) {
   return Regions::Start(kFunctionRegion) + 16 * index;
 }
-
-// What an error calls a region.
-struct Label {
-  std::string name;          // empty where it has none
-  std::string kind;          // such as "float32" or "shared memory"
-  int64_t element_size = 1;  // of a variable, this is only its alignment
-  bool is_buffer = false;
-};
 
 struct Region {
   char* data = nullptr;

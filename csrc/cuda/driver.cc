@@ -36,6 +36,14 @@ const char* Advice(CUresult result) {
     case CUDA_ERROR_INVALID_CLUSTER_SIZE:
       return " The cluster must be given if the kernel needs one, stay within the third argument of"
              " its __launch_bounds__, and fit this GPU: try a smaller one.";
+    case CUDA_ERROR_ILLEGAL_ADDRESS:
+    case CUDA_ERROR_MISALIGNED_ADDRESS:
+    case CUDA_ERROR_INVALID_ADDRESS_SPACE:
+    case CUDA_ERROR_INVALID_PC:
+    case CUDA_ERROR_ASSERT:
+    case CUDA_ERROR_LAUNCH_FAILED:
+      return " A kernel has faulted, perhaps an earlier one, and this process can no longer use the"
+             " GPU. To find it, run again with JAXKERN_CHECKED=1 or jk.options(checked=True).";
     default:
       return "";
   }

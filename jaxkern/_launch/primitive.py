@@ -31,11 +31,17 @@ def _transpose(*_: Any, launch: Launch, batch: tuple[int, ...]) -> NoReturn:
     raise no_transpose(launch.compiled.name, launch.origin)
 
 
-def _lower(*arguments: Any) -> Sequence[Any]:
-    # It brings the PTX rewrites, which importing need not pay for.
+def _lower(
+    platform: str | None, ctx: Any, operands: Sequence[Any], launch: Launch, batch: tuple[int, ...]
+) -> Sequence[Any]:
+    # These bring the PTX rewrites, which importing need not pay for.
+    if launch.checked and (platform == "cuda" or (platform == "cpu" and launch.rehearsed)):
+        from jaxkern._launch import checked
+
+        return checked.lower(platform, ctx, operands, launch, batch)
     from jaxkern._launch import lowering
 
-    return lowering.lower(*arguments)
+    return lowering.lower(platform, ctx, operands, launch, batch)
 
 
 launch_p = define("jaxkern_launch", "launch", _lower)

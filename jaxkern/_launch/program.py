@@ -207,10 +207,7 @@ def _rewritten(
 
     assert compiled.ptx is not None
     buffers = [launch.binding.buffers[scalar.buffer] for scalar in launch.binding.scalars]
-    scalars = tuple(
-        TracedScalar(scalar.parameter, buffer.dtype.name, scalar.dtype, scalar.offset)
-        for scalar, buffer in zip(launch.binding.scalars, buffers, strict=True)
-    )
+    scalars = tuple(TracedScalar(*fields) for fields in launch.binding.scalar_loads)
     try:
         return rewrite(parse(compiled.ptx), compiled.symbol, scalars, batch, max_threads, constants)
     except Unrewritable as reason:

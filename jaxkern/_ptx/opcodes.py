@@ -75,13 +75,15 @@ _GROUPS = {
     Opcode(False, _E.OTHER): "brkpt nanosleep pmevent setmaxnreg stackrestore",
     Opcode(True, _E.ANY & ~_E.CALLS, updates=True): "clusterlaunchcontrol tcgen05 wgmma",
 }
-# These are no PTX. Derivatives use them, and expand them before anything is printed.
+# These are no PTX. Derivatives and guards use them, and expand them before anything is printed.
 _STAND_INS = {
     "jk": _PLAIN,
     "jk.gather": Opcode(True, _E.WARP),
     "jk.finish": Opcode(False, _E.OTHER),
     "jk.report": Opcode(False, _E.OTHER),
     "jk.refuse": Opcode(True, _E.OTHER),
+    "jk.heap": Opcode(True, _E.OTHER),
+    **dict.fromkeys(("jk.fault", "jk.free", "jk.enter", "jk.leave"), Opcode(False, _E.OTHER)),
 }
 _TABLE: dict[str, Opcode] = {
     name: opcode for opcode, names in _GROUPS.items() for name in names.split()

@@ -15,6 +15,9 @@ _CONSTANT = re.compile(
     r"|_ZN(\d+_INTERNAL_\w+?)?(4cuda(3std|3__|3ptx|5tiles)|3cub\d|6thrust\d|18cooperative_groups)"
 )
 
+KEPT_OFFSET = "%jaxkern_fault_offset"
+"""A guarded kernel stores this register for its report. Nothing is reached through it."""
+
 
 def declared(functions: Iterable[Function], variables: Iterable[Variable]) -> list[Variable]:
     """Those of the module's variables and of the functions' own that a user's code may set."""
@@ -49,7 +52,7 @@ def _written_from(flow: Flow, name: str, targets: dict[str, set[str]]) -> set[st
     seen: set[Key] = set()
     while names and sources:
         seen |= sources
-        uses = list(flow.follow(sources, derives))
+        uses = list(flow.follow(sources, _may_give_address))
         if not all(only_reads(use) and not _is_returned(flow.function, use) for use in uses):
             # Past the first load, a loop may have followed any number of addresses.
             return _closure({name} if name in sources else targets[name], targets)
@@ -58,6 +61,11 @@ def _written_from(flow: Flow, name: str, targets: dict[str, set[str]]) -> set[st
         sources = {register for load in loads for register in opcodes.writes(load)}
         sources -= seen
     return set()
+
+
+def _may_give_address(use: Use) -> bool:
+    results = opcodes.writes(use.instruction)
+    return derives(use) and not (results and results[0].name.startswith(KEPT_OFFSET))
 
 
 def _closure(names: set[str], targets: dict[str, set[str]]) -> set[str]:

@@ -57,6 +57,17 @@ def current() -> Options:
     return Options(arch, bool(use_reference), bool(checked), specialize)
 
 
+def state() -> tuple[object, ...]:
+    """The options that bear on a launch, unparsed. Every eager one looks itself up by them."""
+    get = os.environ._data.get  # type: ignore[attr-defined]  # A public miss takes 0.7 µs.
+    return (
+        _overrides.value,
+        get(b"JAXKERN_ARCH"),
+        get(b"JAXKERN_CHECKED"),
+        get(b"JAXKERN_SPECIALIZE"),
+    )
+
+
 def capture() -> Callable[[], contextlib.AbstractContextManager[object]]:
     """Gives a context that puts the present `options` back in force, for what is traced later."""
     return functools.partial(_overrides, _overrides.value)

@@ -8,7 +8,7 @@
                                         depth -= 1; place = frames_place[depth]; bra $dispatch;
 
 Each register has an array of its own, so that floats, integers and pointers never share a memory.
-A call deeper than `DEEPEST` traps, as a stack that overflows does.
+A call that is too deep traps, as a stack that overflows does.
 """
 
 from collections.abc import Callable
@@ -23,15 +23,24 @@ _LARGEST_FRAME = 256  # bytes of the function's own local variables
 IsOwnCall = Callable[[ir.Instruction], bool]
 
 
-def looped(function: ir.Function, is_own: IsOwnCall) -> ir.Function:
-    """The function as it is, if it does not call itself or does not fit this form."""
+def looped(function: ir.Function, is_own: IsOwnCall, guarded_stack: int = 0) -> ir.Function:
+    """The function as it is, if it does not call itself or does not fit this form.
+
+    It has room for `DEEPEST` calls, or for as many as `guarded_stack` bytes would hold.
+    """
     calls = list(filter(is_own, function.instructions))
     if not calls or not _fits(function, calls):
         return function
     # A call passes its values in the function's own parameters, which have been read by then.
     formals = [x.name for x in (*function.results, *function.parameters)]
     names = {a.name: f for call in calls for a, f in zip(_passed(call), formals, strict=True)}
-    return _Looper(function, is_own, names).build()
+    looper = _Looper(function, is_own, names, DEEPEST, False)
+    result = looper.build()
+    if not guarded_stack:
+        return result
+    # Twice as many, since ptxas may keep less in a frame than is kept here.
+    deepest = max(DEEPEST, 2 * guarded_stack // looper.frame_bytes())
+    return _Looper(function, is_own, names, deepest, True).build()
 
 
 def _passed(call: ir.Instruction) -> list[ir.Register | ir.Name]:
@@ -49,7 +58,7 @@ def _fits(function: ir.Function, calls: list[ir.Instruction]) -> bool:
             is_start = is_start and names.isdisjoint(passed) and each not in calls
             if names & parameters and not (is_start and each.opcode == "ld"):
                 return False
-            if names & local.keys() and each.opcode != "mov":
+            if names & local.keys() and each.opcode not in ("mov", "jk"):
                 return False
         is_start = False
     is_plain = all(v.space == "param" for v in (*function.results, *function.parameters))
@@ -75,7 +84,15 @@ def _live_after(function: ir.Function, graph: control.Graph) -> list[list[set[ir
 
 
 class _Looper:
-    def __init__(self, function: ir.Function, is_own: IsOwnCall, names: dict[str, str]) -> None:
+    def __init__(
+        self,
+        function: ir.Function,
+        is_own: IsOwnCall,
+        names: dict[str, str],
+        deepest: int,
+        is_guarded: bool,
+    ) -> None:
+        self.deepest, self.is_guarded = deepest, is_guarded
         self.function, self.is_own, self.names, self.code = function, is_own, names, Builder()
         self.depth, self.place, self.dispatch = register(32), register(32), ir.fresh("$dispatch")
         self.labels: list[str] = []  # of the places from 1 on. The function starts at 0.
@@ -100,7 +117,7 @@ class _Looper:
                 self.code.location = each.location
                 self._instruction(each, after)
         own = [
-            v._replace(type="b8", lanes=1, shape=(self.strides[v.name] * (DEEPEST + 1),))
+            v._replace(type="b8", lanes=1, shape=(self.strides[v.name] * (self.deepest + 1),))
             if v.name in self.strides
             else v
             for v in function.variables
@@ -108,6 +125,11 @@ class _Looper:
         ]
         blocks = self._start() + self.code.blocks()
         return function._replace(variables=(*own, *self.arrays.values()), blocks=blocks)
+
+    def frame_bytes(self) -> int:
+        return (
+            sum(self.strides.values()) + sum(v.size for v in self.arrays.values()) // self.deepest
+        )
 
     def _start(self) -> tuple[ir.Block, ...]:
         code = Builder()
@@ -148,7 +170,10 @@ class _Looper:
 
     def _call(self, live: list[ir.Register]) -> None:
         code = self.code
-        code.emit("trap", guard=code.value(1, "setp.ge.u32", self.depth, DEEPEST))
+        is_full = code.value(1, "setp.ge.u32", self.depth, self.deepest)
+        if self.is_guarded:
+            code.emit("jk.fault.overflow", self.deepest, guard=is_full)
+        code.emit("trap", guard=is_full)
         code.emit("mov.b32", self.place, self._new_place())
         for each in (self.place, *live):
             value = code.value(16, "selp.b16", 1, 0, each) if each.bits == 1 else each
@@ -169,7 +194,7 @@ class _Looper:
     def _slot(self, each: ir.Register) -> ir.Address:
         size = max(each.bits // 8, 2)
         if each not in self.arrays:
-            shape = (size * DEEPEST,)
+            shape = (size * self.deepest,)
             self.arrays[each] = ir.Variable(ir.fresh(FRAMES), "local", "b8", 1, shape, size)
         return ir.Address(self._at_depth(ir.Name(self.arrays[each].name), size))
 

@@ -15,7 +15,7 @@ from jaxkern._ptx.builder import Builder, rebuilt
 _STEP = 16  # The low bit of a pointer to a member says that it is virtual.
 
 
-def direct(module: ir.Module) -> ir.Module:
+def direct(module: ir.Module, is_guarded: bool = False) -> ir.Module:
     """A call stays as it is if no function of the module could be its target."""
     functions = [function for function in module.functions.values() if function.blocks]
     if not any(isinstance(t, ir.Prototype) for function in functions for t in function.tables):
@@ -35,7 +35,7 @@ def direct(module: ir.Module) -> ir.Module:
         else x
         for x in module.items
     )
-    return module.with_functions(*(_rewritten(module, each, numbers) for each in functions))
+    return module.with_functions(*(_rewritten(module, f, numbers, is_guarded) for f in functions))
 
 
 def _named(module: ir.Module) -> Iterator[str]:
@@ -50,7 +50,9 @@ def _sizes(head: ir.Function | ir.Prototype) -> tuple[list[int], list[int]]:
     return [x.size for x in head.results], [x.size for x in head.parameters]
 
 
-def _rewritten(module: ir.Module, function: ir.Function, numbers: dict[str, int]) -> ir.Function:
+def _rewritten(
+    module: ir.Module, function: ir.Function, numbers: dict[str, int], is_guarded: bool
+) -> ir.Function:
     defined = [name for name in numbers if module.functions[name].blocks]
     candidates = {
         ir.Name(table.name): [f for f in defined if _sizes(module.functions[f]) == _sizes(table)]
@@ -64,19 +66,21 @@ def _rewritten(module: ir.Module, function: ir.Function, numbers: dict[str, int]
             code.add(each._replace(operands=(each.operands[0], numbers[last.name])))
         elif each.opcode == "call" and isinstance(last, ir.Name) and candidates.get(last):
             with code.only_if(each.guard):
-                _choose(code, each, {name: numbers[name] for name in candidates[last]})
+                _choose(code, each, {name: numbers[name] for name in candidates[last]}, is_guarded)
         else:
             code.add(each)
 
     return rebuilt(function, replace)
 
 
-def _choose(code: Builder, call: ir.Instruction, numbers: dict[str, int]) -> None:
+def _choose(code: Builder, call: ir.Instruction, numbers: dict[str, int], is_guarded: bool) -> None:
     at, end = int(opcodes.has_result(call)), ir.fresh("$called")
     results, (pointer, *arguments, _) = call.operands[:at], call.operands[at:]
     for name, number in numbers.items():
         with code.only_if(code.value(1, "setp.eq.u64", pointer, number)):
             code.emit("call", *results, ir.Name(name), *arguments)
             code.emit("bra", ir.Name(end))
+    if is_guarded:
+        code.emit("jk.fault.call", pointer)
     code.emit("trap")
     code.label(end)

@@ -21,10 +21,17 @@ from jaxkern._ptx.passes.kernel import Unrewritable
 MOST_INSTRUCTIONS = 200_000
 
 
-def inline(module: ir.Module, symbol: str, only: Container[str] | None = None) -> ir.Module:
-    """The module with the calls in one kernel inlined, or with `only` those of some functions."""
-    module = indirect.direct(module)
-    return module.with_functions(_promoted(_Inliner(module, only).expanded(module.entry(symbol))))
+def inline(
+    module: ir.Module, symbol: str, only: Container[str] | None = None, guarded_stack: int = 0
+) -> ir.Module:
+    """The module with the calls in one kernel inlined, or with `only` those of some functions.
+
+    `guarded_stack` is for `guards`. Recursion then goes as deep as it would on so many bytes of
+    stack, and stand-ins say why a call fails, and when a local variable comes and goes.
+    """
+    module = indirect.direct(module, bool(guarded_stack))
+    entry = _Inliner(module, only, guarded_stack).expanded(module.entry(symbol))
+    return module.with_functions(_promoted(entry))
 
 
 def call_parts(call: ir.Instruction) -> tuple[tuple[ir.Operand, ...], str, tuple[ir.Operand, ...]]:
@@ -38,8 +45,8 @@ def call_parts(call: ir.Instruction) -> tuple[tuple[ir.Operand, ...], str, tuple
 
 
 class _Inliner:
-    def __init__(self, module: ir.Module, only: Container[str] | None) -> None:
-        self.module, self.only = module, only
+    def __init__(self, module: ir.Module, only: Container[str] | None, guarded_stack: int) -> None:
+        self.module, self.only, self.guarded_stack = module, only, guarded_stack
         self.done: dict[str, ir.Function | None] = {}  # None while it is being expanded
 
     def expanded(self, function: ir.Function) -> ir.Function:
@@ -58,18 +65,27 @@ class _Inliner:
                 raise Unrewritable(f"it has more than {MOST_INSTRUCTIONS:,} instructions, inlined")
             with code.only_if(instruction.guard):
                 site = _Site(instruction, callee)
+                self._mark(code, "jk.enter", site)
                 site.build(code)
+                self._mark(code, "jk.leave", site)
             variables.update(dict.fromkeys(site.variables))
             tables.extend(site.tables)
 
         result = rebuilt(function, replace)
         result = result._replace(variables=tuple(variables), tables=tuple(tables))
-        result = frames.looped(result, lambda each: self._called(each) == function.name)
+        result = frames.looped(
+            result, lambda each: self._called(each) == function.name, self.guarded_stack
+        )
         # One that calls back into its caller is part of that one's loop, and of no use elsewhere.
         del self.done[function.name]
         if all(self.done.get(self._called(each), True) for each in result.instructions):
             self.done[function.name] = result
         return result
+
+    def _mark(self, code: Builder, spelling: str, site: "_Site") -> None:
+        for variable in site.variables if self.guarded_stack else ():
+            if variable.space == "local" and ir.stem(variable.name) != frames.FRAMES:
+                code.emit(spelling, ir.Name(variable.name))
 
     def _called(self, instruction: ir.Instruction) -> str:
         name = call_parts(instruction)[1] if instruction.opcode == "call" else ""

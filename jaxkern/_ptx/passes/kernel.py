@@ -1,7 +1,7 @@
 """Passes over a kernel's head: its neighbours in the module, its parameters and its registers."""
 
 from jaxkern._errors import Error
-from jaxkern._ptx.analysis import layout_size
+from jaxkern._ptx.analysis import Extent, layout_size
 from jaxkern._ptx.flow import mentions, references
 from jaxkern._ptx.ir import Directive, Function, Module, Variable, Verbatim, fresh
 
@@ -70,3 +70,14 @@ def fit_registers(module: Module, symbol: str, threads: int) -> Module:
         return module
     others = (each for each in entry.directives if each is not own)
     return module.with_functions(entry._replace(directives=(*others, limit)))
+
+
+def fit_blocks(module: Module, symbol: str, block: Extent, count: int) -> Module:
+    """Keeps ptxas to so few registers that a multiprocessor holds `count` such blocks at once."""
+    entry = module.entry(symbol)
+    limits = ("maxnreg", "maxntid", "minnctapersm", "maxnctapersm")
+    kept = [each for each in entry.directives if each.name not in limits]
+    if not entry.directive("reqntid"):
+        kept.append(Directive("maxntid", block))
+    directives = (*kept, Directive("minnctapersm", (count,)))
+    return module.with_functions(entry._replace(directives=directives))
