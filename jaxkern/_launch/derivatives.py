@@ -53,7 +53,7 @@ class Derivative:
             return [x for x in buffers if x.initialised], [
                 x for x in buffers if x.role is Role.OUTPUT
             ]
-        (operands, results), (mode, inputs, outputs, words) = self.parent.ends, self.steps[-1]
+        (operands, results), (mode, inputs, outputs, words, *_) = self.parent.ends, self.steps[-1]
         if mode == "seeded":
             return operands, results
         if mode in ("record", "replay"):
