@@ -28,7 +28,7 @@ lint: install
 	$(BIN)/python -m pip install --quiet ruff mypy clang-format
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy -p jaxkern
 	$(BIN)/clang-format --dry-run --Werror $(filter %.cc %.h,$(NATIVE))
 
 install: $(VENV)/installed
