@@ -40,7 +40,7 @@ from jaxkern._ptx.printer import to_text
 from jaxkern._record import record
 from jaxkern._target.device import Device
 from jaxkern._toolchain.ptxas import assemble
-from jaxkern._types import Shape
+from jaxkern._types import CType, Kind, Parameter, Shape
 
 REPORT = "jaxkern_report_v1"
 _VERSION = 1
@@ -48,6 +48,7 @@ _SPACES = {"shared": 1, "local": 2, "heap": 3}  # as `Space` in csrc/report.cc
 _WORDS = RECORD_BYTES // 4
 _KEY_WORD = 3  # It holds the top of the inverted key, so it is zero only without a fault.
 _RECORD = Buffer("the fault record", Role.OUTPUT, (_WORDS,), np.dtype(np.uint32), True)
+_RECORD_POINTER = Parameter("faults", CType("void*", Kind.POINTER, 8, 8))
 _DEFAULT_STACK = 1024
 
 _warned: weakref.WeakKeyDictionary[object, set[str]] = weakref.WeakKeyDictionary()
@@ -121,7 +122,8 @@ def _guarded(platform: str, launch: Launch) -> tuple[Launch, guards.Guarded]:
         buffers=(*buffers, _RECORD),
         slots=(*binding.slots, Slot(len(buffers), len(binding.parameters), 0)),
     )
-    compiled = dataclasses.replace(compiled, ptx=ptx, cubin=cubin)
+    signature = compiled.signature and (*compiled.signature, _RECORD_POINTER)  # Derived: none.
+    compiled = dataclasses.replace(compiled, signature=signature, ptx=ptx, cubin=cubin)
     inner = dataclasses.replace(
         launch, compiled=compiled, target=target, binding=binding, checked=False
     )
