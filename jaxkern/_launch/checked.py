@@ -81,7 +81,7 @@ def lower(
         *results, records = launch_p.bind(*starts, blank, launch=inner, batch=batch)
         return [_first(records), *results]
 
-    findings = jax.core.ShapedArray((_WORDS + 2,), _RECORD.dtype)
+    findings = jax.core.ShapedArray(_RECORD.shape, _RECORD.dtype)
     written = mlir.lower_fun(run, multiple_results=True)(
         ctx.replace(avals_out=[findings, *ctx.avals_out]), *operands
     )
@@ -166,11 +166,13 @@ def _poison(buffer: Buffer, levels: int) -> jax.Array:
 
 
 def _first(records: jax.Array) -> jax.Array:
-    """The record of the first example that has a fault, and then its index in 64 bits."""
+    """The record of the first example that has a fault, with that one's index in its last word."""
     rows = records.reshape(-1, _WORDS)
+    if isinstance(rows.shape[0], int) and rows.shape[0] == 1:
+        return rows.reshape(_WORDS)
     index = jax.lax.argmax(rows[:, _KEY_WORD] != 0, 0, np.int32)
     row = jax.lax.dynamic_index_in_dim(rows, index, keepdims=False)
-    return jnp.concatenate([row, index.astype(row.dtype)[None], jnp.zeros(1, row.dtype)])
+    return row.at[_WORDS - 2].set(index.astype(row.dtype))
 
 
 def _legend(launch: Launch, guarded: guards.Guarded, levels: Shape) -> bytes:

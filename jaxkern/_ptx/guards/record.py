@@ -3,10 +3,11 @@
 A test costs no branch. The thread copies its site and its offset into two registers for as long as
 it is `clean`, so they stand still from its first fault on. It writes them out when it ends.
 
-The record, which csrc/report.cc reads, is seven 64-bit words that start as zeros. The first holds
-two flags: that a thread has faulted, and that one has given up a loop since. Each of the others is
-16 bits of the fault, below the thread's inverted key. No two threads have one key, so after an
-atomic maximum on each word all six are of one thread, and there is no lock to wait for.
+The record, which csrc/report.cc reads, is eight 64-bit words that start as zeros. The first holds
+two flags: that a thread has faulted, and that one has given up a loop since. Each of the next six
+is 16 bits of the fault, below the thread's inverted key. No two threads have one key, so after an
+atomic maximum on each word all six are of one thread, and there is no lock to wait for. The last
+is left for the index of the example.
 
 Keys have the interpreter's order: by block, barriers passed, warp, loop turns, site and lane.
 """
@@ -23,7 +24,7 @@ from jaxkern._ptx.passes.parameters import read_parameter
 from jaxkern._ptx.passes.specials import special
 from jaxkern._ptx.variables import KEPT_OFFSET
 
-RECORD_BYTES = 56
+RECORD_BYTES = 64
 REGION_BITS = 12
 PATIENCE = 1024  # the turns of loops between a thread's looks at the flag
 
@@ -109,9 +110,14 @@ class Recorder:
             code.emit("and.pred", self.clean, self.clean, is_fine)
         self._is_pending = True
 
+    def join(self) -> None:
+        """Says that threads may come here from elsewhere, with a fault that is not yet told."""
+        self._is_pending = True
+
     def tell(self, code: Builder) -> None:
         """Raises the flag after a fault. It must come before all that may wait for another thread,
-        since that one may be spinning on what this one has skipped."""
+        since that one may be spinning on what this one has skipped. It comes nowhere else: a GPU
+        waits for its load even where that is not made, and so for the loads that are under way."""
         if self._is_pending and self._has_loops:
             is_new = code.value(1, "setp.eq.and.u32", self._late, _UNTOLD, ir.negated(self.clean))
             record = self._record(code)
@@ -128,6 +134,7 @@ class Recorder:
 
     def turn(self, code: Builder) -> ir.Register:
         """Counts a turn of a loop, and gives whether to give it up."""
+        self.tell(code)
         code.emit("add.s32", self._when, self._when, 1, guard=self.clean)
         code.emit("add.s32", self._turns, self._turns, 1)
         is_due = code.value(1, "setp.ge.s32", self._turns, PATIENCE)
@@ -142,6 +149,8 @@ class Recorder:
 
     def publish(self, code: Builder) -> None:
         """For a thread that has faulted. All sites must have been noted."""
+        self.join()
+        self.tell(code)
         key = code.value(64, "not.b64", self._key(code))
         key, record = code.value(64, "shl.b64", key, 16), self._record(code)
         # When every thread faults, this spares most of them the atomics.
@@ -149,9 +158,10 @@ class Recorder:
         is_better = code.value(1, "setp.gt.u64", code.value(64, "or.b64", key, 0xFFFF), best)
         values = code.value(64, "cvt.u64.u32", self._code), self._where
         pieces = [(values[0], 0), (values[0], 16), *((values[1], at) for at in range(0, 64, 16))]
-        for index, (value, at) in enumerate(pieces, 1):
-            word = code.value(64, "or.b64", key, code.value(64, "bfe.u64", value, at, 16))
-            code.emit("red.global.max.u64", ir.Address(record, 8 * index), word, guard=is_better)
+        with code.only_if(is_better):
+            for index, (value, at) in enumerate(pieces, 1):
+                word = code.value(64, "or.b64", key, code.value(64, "bfe.u64", value, at, 16))
+                code.emit("red.global.max.u64", ir.Address(record, 8 * index), word)
 
     def places(self) -> KeyPlaces:
         shifts, at = {}, 0

@@ -45,6 +45,7 @@ class Weaver:
                 code.emit("mov.b64", bound, 0)
         for index, block in enumerate(self.blocks):
             code.label(block.label, block.pragmas)
+            self.recorder.join()
             if index in heads:
                 self._watch(index)
             groups = self._groups(block)
@@ -57,7 +58,6 @@ class Weaver:
                     tested |= dict.fromkeys(groups[at], self._test_group(members))
                 self._instruction(each, tested.get(at))
                 self.provenance.update_tags(code, each)
-            self.recorder.tell(code)
         self._leave(None)
         self._endings()
         return code.blocks()
@@ -208,7 +208,6 @@ class Weaver:
     def _jump(self, each: ir.Instruction) -> None:
         if each.opcode == "trap" and not self.needs_all:
             self._fault(Cause.TRAP, each.guard)
-        self.recorder.tell(self.code)
         is_end = each.opcode == "bra" and each.operands[0] in self.ends
         if (
             is_end
@@ -234,6 +233,7 @@ class Weaver:
             outside = [s for i in inside for s in self.graph.successors[i] if s not in inside]
             meets = any(_is_barrier(x) for i in inside for x in self.blocks[i].instructions)
             if meets or not outside:
+                self.recorder.tell(self.code)
                 return
             after = self.blocks[outside[0]].label
         label = ir.fresh("$surrender")
