@@ -66,12 +66,12 @@ def layout(
     """
     leading = leading_axes(binding, operand_shapes, batch)
     pitches = [buffer.nbytes for buffer in binding.buffers]
-    sizes, concrete = _concrete(batch), [_concrete(axes) for axes in leading]
+    sizes, own = concrete(batch), [concrete(axes) for axes in leading]
     if alignments and math.prod(sizes) > 1:
-        needs = zip(pitches, alignments(), concrete, strict=True)
+        needs = zip(pitches, alignments(), own, strict=True)
         pitches = [n + -n % need if math.prod(axes) > 1 else n for n, need, axes in needs]
     is_open = is_symbolic(batch) or (devices > 1 and math.prod(sizes) > 1)
-    levels = _levels(sizes, concrete, pitches, may_merge=not is_open)
+    levels = _levels(sizes, own, pitches, may_merge=not is_open)
     return Layout(leading, tuple(pitches), *levels, *((batch, devices) if is_open else ()))
 
 
@@ -95,7 +95,7 @@ def check_fits(title: object, buffer: Buffer, batch: Shape, pitch: int) -> None:
         )
 
 
-def _concrete(axes: Shape) -> Shape:
+def concrete(axes: Shape) -> Shape:
     """The sizes, with a stand-in for each symbolic one. Several must not overflow a stride."""
     count = sum(not isinstance(size, int) for size in axes)
     stand_in = max(round(_SYMBOLIC_SIZE ** (1 / max(count, 1))), 2)

@@ -61,7 +61,8 @@ def apply(
     pairs = zip(binding.operands, values, strict=True)
     operands = {i: jnp.broadcast_to(value, buffers[i].shape) for i, value in pairs}
     if not is_empty:
-        return bind(*operands.values(), batch=())
+        with jax.named_scope(title):  # Profiles show it, also for the derivatives.
+            return bind(*operands.values(), batch=())
     return [
         operands[i].astype(buffers[i].dtype)
         if i in operands

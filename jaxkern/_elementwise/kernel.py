@@ -56,9 +56,14 @@ def directions(argument: int, dtype: Any) -> list[Direction]:
     return [Direction(argument, part) for part in range(count)]
 
 
-def mapping(instance: Instance, arrays: Sequence[Any], wanted: tuple[Partial, ...]) -> Mapping:
-    """The kernel that can give the `wanted` derivatives, of which the first is the value."""
-    writer = _Writer(instance, arrays, wanted)
+def mapping(
+    instance: Instance, arrays: Sequence[Any], wanted: tuple[Partial, ...], examples: int = 1
+) -> Mapping:
+    """The kernel that can give the `wanted` derivatives, of which the first is the value.
+
+    It will be launched under vmap if there are several `examples`.
+    """
+    writer = _Writer(instance, arrays, wanted, examples)
     name = "jaxkern_" + re.sub(r"\W+", "_", instance.function.name)
     kernel = surrounded(instance.function.unit, "", "\n".join(writer.lines(name)), name)
     seeds = sorted({seed for partial in wanted for seed in writer.seeds(partial)})
@@ -73,13 +78,16 @@ def surrounded(unit: SourceUnit, before: str, after: str, name: str) -> Kernel:
 
 class _Writer:
     def __init__(
-        self, instance: Instance, arrays: Sequence[Any], wanted: tuple[Partial, ...]
+        self, instance: Instance, arrays: Sequence[Any], wanted: tuple[Partial, ...], examples: int
     ) -> None:
         self.instance, self.arrays, self.out = instance, arrays, _output_type(instance)
         self.shape = np.broadcast_shapes(*(x.shape for x in arrays))
         self.size = math.prod(self.shape)
         widest = max(d.itemsize for d in [instance.dtype, *(x.dtype for x in arrays if x.size > 1)])
-        self.width = 1 if self.size < SMALL else VECTOR_BYTES // widest
+        is_large = self.size * examples >= SMALL
+        self.width = VECTOR_BYTES // widest if is_large else 1
+        if examples > 1:  # Or each example would be padded, to align its first load.
+            self.width = math.gcd(self.width, self.size)
         self.directions = [d for i, x in enumerate(arrays) for d in directions(i, x.dtype)]
         is_first_order = max(map(len, wanted)) <= 1
         if is_first_order and jnp.issubdtype(instance.dtype, jnp.inexact):
@@ -87,7 +95,7 @@ class _Writer:
         self.partials = wanted
         # Products that skip zeros cost a third more, and differ only where plain ones give NaN. So
         # over large arrays a thread takes plain ones, and starts again if it gets a NaN.
-        self.hurries = is_first_order and self.size >= SMALL
+        self.hurries = is_first_order and is_large
 
     def seeds(self, partial: Partial) -> list[int]:
         """Each order has its own numbers, so that a later one differentiates the earlier ones."""

@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, NoReturn
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.custom_derivatives import SymbolicZero
 from jax.interpreters import ad, mlir
 
@@ -22,8 +23,9 @@ from jaxkern._arguments import geometry
 from jaxkern._arguments.binding import Binding, Buffer, Role
 from jaxkern._arguments.markers import out
 from jaxkern._call import meshes
+from jaxkern._call.layout import is_symbolic
 from jaxkern._call.primitive import apply, define
-from jaxkern._elementwise import kernel
+from jaxkern._elementwise import kernel, pieces
 from jaxkern._elementwise.instance import Instance
 from jaxkern._elementwise.kernel import VALUE, Direction, Mapping, Partial
 from jaxkern._errors import Error
@@ -60,14 +62,29 @@ class Task:
         return elementwise_p.bind(*operands, task=self, batch=shape)
 
 
-def _run(*operands: jax.Array, task: Task, batch: Shape) -> Sequence[jax.Array]:
+def _run(*operands: jax.Array, task: Task, batch: Shape, devices: int) -> Sequence[jax.Array]:
+    if is_symbolic(batch) or (devices > 1 and math.prod(batch) > 1):
+        return pieces.over(functools.partial(_launch, task), operands, batch, devices)
+    return _launch(task, 1, *operands)
+
+
+def _launch(task: Task, examples: int, *operands: jax.Array) -> Sequence[jax.Array]:
+    shape = jnp.broadcast_shapes(*(x.shape for x in operands))
     with task.options():
-        mapping = kernel.mapping(task.instance, operands, task.partials)
+        mapping = kernel.mapping(task.instance, operands, task.partials, examples)
+        block = kernel.BLOCK if examples == 1 else min(kernel.BLOCK, mapping.threads)
         if mapping.seeds:
-            derivative, values = _seeded(mapping, task, operands, batch)
+            derivative, values = _seeded(mapping, task, operands, shape, block)
             return mapping.kernel._dispatch.jitted(_apply, derivative)(*values)
-        launch = mapping.kernel(threads=mapping.threads, block=kernel.BLOCK)
-        return [launch(*_arguments(mapping, task, operands, batch))]
+        launch = mapping.kernel(threads=mapping.threads, block=block)
+        return [launch(*_arguments(mapping, task, operands, shape))]
+
+
+def example(operands: Sequence[Any]) -> Sequence[Any]:
+    """Operands that a kernel can be written for now: these, unless a size is symbolic."""
+    if any(is_symbolic(x.shape) for x in operands):
+        return [np.zeros(1, x.dtype) for x in operands]
+    return operands
 
 
 def _arguments(mapping: Mapping, task: Task, operands: Sequence[Any], batch: Shape) -> list[Any]:
@@ -79,13 +96,13 @@ def _arguments(mapping: Mapping, task: Task, operands: Sequence[Any], batch: Sha
 
 
 def _seeded(
-    mapping: Mapping, task: Task, operands: Sequence[Any], batch: Shape
+    mapping: Mapping, task: Task, operands: Sequence[Any], batch: Shape, block: int = kernel.BLOCK
 ) -> tuple[Derivative, Sequence[jax.Array]]:
     """The launch with its slopes settled, and its operands."""
     from jaxkern._launch.derivatives import Derivative  # A first result need not pay for it.
 
     function = mapping.kernel._function
-    shape = geometry.geometry(function.name, None, kernel.BLOCK, 0, mapping.threads, None, False)
+    shape = geometry.geometry(function.name, None, block, 0, mapping.threads, None, False)
     launch, binder = prepare(
         function, shape, (), {}, _arguments(mapping, task, operands, batch), {}
     )
@@ -105,12 +122,15 @@ def _apply(derivative: Derivative, values: Sequence[jax.Array]) -> Sequence[jax.
 
 def _eagerly(*operands: jax.Array, task: Task, batch: Shape) -> Sequence[jax.Array]:
     """An eager launch, whose executable dies with its module. One of `task` would not."""
-    arrays = map(jnp.asarray, operands)  # Under `jax.disable_jit`, a scalar may come as a number.
-    return meshes.per_shard(functools.partial(_run, task=task), *arrays, batch=batch)
+    # Under `jax.disable_jit`, a scalar may come as a number.
+    arrays = [jnp.asarray(x) for x in operands]
+    run = functools.partial(_run, task=task, devices=meshes.automatic_size(arrays))
+    return meshes.per_shard(run, *arrays, batch=batch)
 
 
 def _lower(_: str | None, ctx: Any, operands: Sequence[Any], task: Task, batch: Shape) -> Any:
-    return mlir.lower_fun(functools.partial(_run, task=task, batch=batch))(ctx, *operands)
+    run = functools.partial(_run, task=task, batch=batch, devices=meshes.automatic_devices(ctx))
+    return mlir.lower_fun(run)(ctx, *operands)
 
 
 def jvp(
@@ -146,6 +166,7 @@ def _require_derivable(task: Task, operands: Sequence[jax.Array]) -> None:
     """Raises now what would otherwise be raised when the op is lowered."""
     from jaxkern._launch import derived
 
+    operands = example(operands)
     shape = jnp.broadcast_shapes(*(x.shape for x in operands))
     if 0 in shape:
         return
