@@ -24,7 +24,7 @@ class Kind(enum.Enum):
     ARRAY = "array"  # `count` of `element`
     POINTER = "pointer"  # to `element`
     REFERENCE = "reference"  # to `element`
-    STRUCT = "struct"  # `fields`, which are known only where it is passed by value
+    STRUCT = "struct"  # `fields`, which are known no further than behind one pointer
     TENSOR_MAP = "tensor map"
     OPAQUE = "opaque"  # only `size` is known, as in a binary without declarations
     FOREIGN = "foreign"  # known, but no Python value stands for it: a function pointer, __int128
@@ -46,6 +46,7 @@ class CType:
     uniform: CType | None = None  # the one type of all the numbers in a struct, if it has one
     # The bytes of a struct parameter's `T{}`, in hex. "" is all zeros, and None is unknown.
     initial: str | None = ""
+    view: ArrayView | None = None  # of a struct that an array can fill
 
     @functools.cached_property
     def _digest(self) -> str:
@@ -87,11 +88,27 @@ class Field:
 
 
 @dataclass(frozen=True)
+class ArrayView:
+    """Where an accessor, a TensorInfo, a span or an mdspan keeps what it knows of its array."""
+
+    family: str
+    data: Field
+    extents: tuple[int | None, ...] = ()  # for each axis, a fixed size, or None if `sizes` holds it
+    sizes: Field | None = None
+    strides: Field | None = None
+    rank: Field | None = None  # holds the count of axes, where the type does not fix that
+    column_major: bool = False
+    obstacle: str = ""  # why no array can fill it after all
+
+
+@dataclass(frozen=True)
 class Parameter:
     """A parameter of a function. `name` is empty if the source gives it none."""
 
     name: str
     ctype: CType = field(repr=False)
+    # Its default argument, if a call leaves that out: bytes in hex, or a number to be rounded.
+    default: str | float | None = None
 
     @property
     def type(self) -> str:

@@ -204,7 +204,7 @@ def test_a_traced_grid_names_static_argnames():
 
 def test_launch_bounds_are_checked():
     with raises(jk.LaunchError, "256 threads", "__launch_bounds__ allow 128"):
-        cu.bounded(threads=4)(jk.out(()))
+        cu.bounded(threads=4, block=256)(jk.out(()))
 
 
 def test_static_shared_memory_counts_towards_the_limit():

@@ -8,11 +8,22 @@ import operator
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from jaxkern._arguments import scalars
-from jaxkern._arguments.arrays import Mismatch, describe, is_array, storage, unwrapped
+import jax
+
+from jaxkern._arguments import records, scalars
+from jaxkern._arguments.arrays import (
+    Mismatch,
+    describe,
+    has_records,
+    is_array,
+    is_key,
+    storage,
+    unwrapped,
+)
 from jaxkern._arguments.fields import as_fields
 from jaxkern._arguments.markers import Const, InOut, Out
-from jaxkern._types import CType, Field, Kind, Shape
+from jaxkern._arguments.views import row_major
+from jaxkern._types import ArrayView, CType, Field, Kind, Shape
 
 Warn = Callable[[str], None]
 
@@ -23,12 +34,14 @@ _ACCESSOR_FIELDS = {"data_": Kind.POINTER, "sizes_": Kind.ARRAY, "strides_": Kin
 
 def members(ctype: CType, value: Any, warn: Warn) -> list[tuple[Field, Any]]:
     """The fields that `value` gives, each with its value, in the order of their addresses."""
-    given = as_fields(value)
+    given = _fields(ctype, value)
     if given is None:
-        raise Mismatch(
-            f"is the struct {ctype.name}, but got {describe(value)}.\n"
-            "Pass a dict, a NamedTuple or a dataclass of its fields."
-        )
+        fix = "Pass a NumPy record, a dict, a NamedTuple or a dataclass of its fields."
+        if ctype.view:
+            fix = "Pass an array, jk.out(...) for an output, or None for an empty one."
+        elif ctype.fields:
+            fix += f" They are {', '.join(field.name for field in ctype.fields)}."
+        raise Mismatch(f"is the struct {ctype.name}, but got {describe(value)}.\n{fix}")
     _check_names(ctype, list(given), [field.name for field in ctype.fields])
     if _is_accessor(ctype):
         given = _with_sizes(ctype, given, warn)
@@ -42,6 +55,20 @@ def members(ctype: CType, value: Any, warn: Warn) -> list[tuple[Field, Any]]:
     return [(field, given[field.name]) for field in fields]
 
 
+def _fields(ctype: CType, value: Any) -> Mapping[str, Any] | None:
+    given = as_fields(value)
+    if given is None or not has_records(value):
+        return given
+    return dict(zip(records.field_names(ctype, value.dtype), given.values(), strict=True))
+
+
+def lone_array(view: ArrayView, given: Sequence[tuple[Field, Any]]) -> Any:
+    """The array or marker for a view's pointer, if its sizes are not given; or else None."""
+    lacks_sizes = view.sizes is not None and [field for field, _ in given] == [view.data]
+    array = unwrapped(given[0][1]) if lacks_sizes else None
+    return array if is_array(array) or isinstance(array, Out | InOut | Const) else None
+
+
 def omitted(ctype: CType, given: Sequence[tuple[Field, Any]]) -> list[str]:
     """The fields that have no value, and share no memory with one that has."""
     taken = {bit for field, _ in given for bit in field.bits}
@@ -51,10 +78,13 @@ def omitted(ctype: CType, given: Sequence[tuple[Field, Any]]) -> list[str]:
 
 def elements(ctype: CType, value: Any, warn: Warn) -> Any:
     """The value of each element of a vector or an array field."""
-    value = scalars.concrete(value, ctype)
+    is_traced = isinstance(value, jax.core.Tracer) and not is_key(value.dtype)
+    value = value if is_traced else scalars.concrete(value, ctype)
     number = scalars.as_number(value)
     if isinstance(number, complex):
         value = (number.real, number.imag)
+    elif is_traced and value.ndim == 0 and value.dtype.kind == "c":
+        value = (value.real, value.imag)
     elif ctype.kind is Kind.VECTOR and as_fields(value) is not None:
         value = _lanes(ctype, value, warn)
     is_sequence = isinstance(value, tuple | list) or (is_array(value) and value.ndim > 0)
@@ -66,7 +96,7 @@ def elements(ctype: CType, value: Any, warn: Warn) -> Any:
 
 def _lanes(ctype: CType, value: Any, warn: Warn) -> Sequence[Any]:
     """A vector by the names of its lanes. A named tuple with other names is a plain tuple."""
-    lanes, given = list("xyzw"[: ctype.count]), as_fields(value) or {}
+    lanes, given = list("xyzw"[: ctype.count]), _fields(ctype, value) or {}
     names = list(given)
     if isinstance(value, tuple):
         names = [_COMPLEX_LANES.get(name.lower(), name.lower()) for name in names]
@@ -106,8 +136,15 @@ def _with_sizes(ctype: CType, given: Mapping[str, Any], warn: Warn) -> Mapping[s
         known = {
             k: tuple(map(operator.index, given[k])) for k in ("sizes_", "strides_") if k in given
         }
-    except TypeError:
-        return given  # Packing will say what is wrong, here and below.
+    except TypeError:  # They are traced, or packing will say what is wrong, here and below.
+        if shape is not None and len(shape) == rank:
+            return {"sizes_": shape, "strides_": row_major(shape), **given}
+        if shape is not None and not given.keys() >= {"sizes_", "strides_"}:
+            raise Mismatch(
+                f"is an accessor of rank {rank} over an array of shape {shape}.\n"
+                "Give both `sizes_` and `strides_`, or reshape the array."
+            ) from None
+        return given
     if shape is None or any(len(values) != rank for values in known.values()):
         return given
     if len(shape) != rank and rank == 1:
@@ -138,7 +175,9 @@ def _shape(data: Any, pointer: CType) -> Shape | None:
     if not (is_array(array) or isinstance(array, Out)) or pointer.element is None:
         return None
     element = pointer.element
-    if (dtype := element.dtype if array.dtype is None else array.dtype) is None:
+    if (
+        dtype := (element.uniform or element).dtype if array.dtype is None else array.dtype
+    ) is None:
         return None
     shape, dtype = storage(array.shape, dtype)
     lanes = element.size // dtype.itemsize
@@ -152,14 +191,10 @@ def _shape(data: Any, pointer: CType) -> Shape | None:
 def _strides(sizes: Shape, shape: Shape, got: str, warn: Warn) -> Shape:
     """Those of a corner of the array, or else of the array reshaped to `sizes`."""
     if len(sizes) == len(shape) and all(map(operator.le, sizes, shape)):
-        return _row_major(shape)
+        return row_major(shape)
     if math.prod(sizes) == math.prod(shape) and len(sizes) == len(shape):
         warn(
             f"{got}, but has the sizes {sizes}, so it will see the array reshaped and not "
             "transposed.\nGive `strides_` to say which is meant."
         )
-    return _row_major(sizes)
-
-
-def _row_major(shape: Shape) -> Shape:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+    return row_major(sizes)

@@ -36,6 +36,11 @@ def is_array(value: Any) -> bool:
     return isinstance(value, jax.Array | np.ndarray)
 
 
+def has_records(value: Any) -> bool:
+    """Whether it is a NumPy scalar or array of a structured dtype."""
+    return isinstance(value, np.void | np.ndarray) and value.dtype.names is not None
+
+
 def unwrapped(value: Any) -> Any:
     """What `jax.numpy` takes an object with `__jax_array__` for, or anything else as it is."""
     if getattr(type(value), "__jax_array__", None) is None or isinstance(value, jax.Array):
@@ -55,6 +60,8 @@ def without_keys(array: Any) -> Any:
 
 def describe(value: Any) -> str:
     """A short text for any value, such as `float32[3,4]`."""
+    if has_records(value):
+        return f"NumPy records of the shape {value.shape}" if value.shape else "a NumPy record"
     if isinstance(value, np.generic):
         return f"the {value.dtype} {value}"
     if hasattr(value, "shape") and hasattr(value, "dtype"):
@@ -126,6 +133,11 @@ def check_elements(pointee: CType, spec: ArraySpec, cast: str, verb: str = "poin
         if needs_x64(jnp.dtype(element.dtype)):
             fix += f" {element.dtype} needs jax_enable_x64."
         raise Mismatch(f"{got()}.\n{fix}")
+    if dtype.names is not None:
+        raise Mismatch(
+            f"{got()}.\nJAX has no arrays of records, so they can only be inputs. Use their bytes: "
+            "jk.inout(x.view(np.uint8))."
+        )
     if not _is_storable(dtype):
         raise Mismatch(
             f"{got()}.\nIts elements must be whole bytes, native-endian, of a JAX dtype."
@@ -137,6 +149,15 @@ def check_elements(pointee: CType, spec: ArraySpec, cast: str, verb: str = "poin
         )
 
 
+def check_holds_no_view(pointee: CType, spec: ArraySpec) -> None:
+    """Raises `Mismatch` if an array's numbers would be read as a view's address and sizes."""
+    if (view := innermost(pointee).view) and spec.dtype != np.uint8:
+        raise Mismatch(
+            f"{_expected(pointee, 'refers to')}, but got {describe(spec)}.\n"
+            f"A JAX array cannot hold addresses: take the {view.family} by value."
+        )
+
+
 def check_x64(spec: ArraySpec) -> None:
     """Raises `Mismatch` if JAX would narrow the array."""
     if needs_x64(spec.dtype):
@@ -144,6 +165,20 @@ def check_x64(spec: ArraySpec) -> None:
             f"got {describe(spec)}, and 64-bit arrays need jax_enable_x64.\n"
             'Call jax.config.update("jax_enable_x64", True), or use a 32-bit type.'
         )
+
+
+def output_dtype(pointee: CType, shape: Sequence[int]) -> np.dtype:
+    """That of an output that names none: the one type of the numbers in a `pointee`."""
+    element = innermost(pointee)
+    if (name := (element.uniform or element).dtype) is None:
+        raise Mismatch(
+            f"points to {pointee.name}, which gives an output no dtype.\n"
+            "Name one: jk.out(shape, dtype)."
+        )
+    spec = ArraySpec(tuple(shape), jnp.dtype(name))
+    if problem := misreading(pointee, spec):
+        raise Mismatch(problem)
+    return spec.dtype
 
 
 def misreading(pointee: CType, spec: ArraySpec, verb: str = "points to") -> str | None:
@@ -196,7 +231,7 @@ def needs_x64(dtype: np.dtype) -> bool:
 
 
 def for_variable(variable: DeviceVariable, value: Any, warn: Callable[[str], None]) -> Any:
-    """The array to copy to a module's variable, or None for numbers, which must be packed."""
+    """The array to copy to a module's variable, or None for values that must be packed."""
     ctype, element = variable.ctype, innermost(variable.ctype)
     if ctype.const or element.const:
         raise Mismatch(
@@ -206,8 +241,8 @@ def for_variable(variable: DeviceVariable, value: Any, warn: Callable[[str], Non
     check_pointee(ctype, value, "is")
     if isinstance(value, np.generic) and element.dtype is None:
         value = np.asarray(value)
-    if not is_array(value):
-        if element.dtype is not None:
+    if has_records(value) or not is_array(value):
+        if element.dtype is not None or element.fields:
             return None
         raise Mismatch(
             f"is {ctype.name}, but got {describe(value)}.\nPass its {ctype.size} bytes as an array."

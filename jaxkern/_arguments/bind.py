@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import textwrap
 import warnings
@@ -9,16 +10,15 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxkern._arguments import arrays, rounding, scalars
-from jaxkern._arguments.arrays import Mismatch, describe, is_array
+from jaxkern._arguments.arrays import ArraySpec, Mismatch, describe, is_array
 from jaxkern._arguments.binding import Binding, Buffer, Descriptor, Role, Scalar, Slot, Symbol
-from jaxkern._arguments.fields import by_position, for_type
+from jaxkern._arguments.fields import DEFAULT, by_position, for_type
 from jaxkern._arguments.markers import Const, InOut, Out, TensorMap
 from jaxkern._errors import ArgumentError
-from jaxkern._types import CType, DeviceVariable, Field, Kind, Parameter
+from jaxkern._types import ArrayView, CType, DeviceVariable, Field, Kind, Parameter
 
 _ANYTHING = CType("void", Kind.VOID)
 
@@ -54,6 +54,8 @@ class Binder:
     ) -> None:
         self.operands: list[Any] = []  # a fill still has to be broadcast to its buffer
         self._keys: dict[int, Any] = {}  # the PRNG key dtype of each buffer that holds keys
+        self._axes: dict[int, tuple[int, ...]] = {}  # of each buffer that is stored transposed
+        self._wide: dict[int, _Place] = {}  # of each scratch buffer that JAX would narrow
         self._title = title
         self._device_scalars, self._device_fields = device_scalars, device_fields
         self._parameters: list[bytearray] = []
@@ -77,11 +79,18 @@ class Binder:
         """What the call returns, given its results: one array, a tuple of several, or None."""
         written = (i for i, buffer in enumerate(self._buffers) if buffer.role is not Role.INPUT)
         outputs = tuple(
-            jax.random.wrap_key_data(result, dtype=self._keys[i]) if i in self._keys else result
+            self._output(i, result)
             for i, result in zip(written, results, strict=True)
             if self._buffers[i].role is Role.OUTPUT
         )
         return outputs[0] if len(outputs) == 1 else outputs or None
+
+    def _output(self, buffer: int, result: jax.Array) -> jax.Array:
+        if buffer in self._axes:  # Reversing them again undoes it.
+            result = result.transpose(self._axes[buffer])
+        if buffer in self._keys:
+            return jax.random.wrap_key_data(result, dtype=self._keys[buffer])
+        return result
 
     def add_arguments(
         self, signature: Sequence[Parameter], args: Sequence[Any], kwargs: Mapping[str, Any]
@@ -89,10 +98,28 @@ class Binder:
         values = by_position(self._title, signature, args, kwargs)
         for index, (parameter, value) in enumerate(zip(signature, values, strict=True)):
             ctype = parameter.ctype
+            if value is DEFAULT and isinstance(value := parameter.default, str):
+                self._parameters.append(bytearray.fromhex(value))
+                continue
             self._parameters.append(bytearray.fromhex(ctype.initial or "00" * ctype.size))
             self._put(
                 _Place(index, parameter.name, has_defaults=ctype.initial is not None), ctype, value
             )
+
+        for buffer, place in self._wide.items():
+            self._store_as_words(buffer, place)
+
+    def _store_as_words(self, index: int, place: _Place) -> None:
+        """No JAX code reads scratch, so XLA may hold one of 64-bit numbers as any other bytes."""
+        buffer = self._buffers[index]
+        shape = (*buffer.shape, buffer.dtype.itemsize // 4)
+        self._buffers[index] = dataclasses.replace(buffer, shape=shape, dtype=np.dtype(np.uint32))
+        if buffer.initialised:
+            operand = sum(earlier.initialised for earlier in self._buffers[:index])
+            try:
+                self.operands[operand] = scalars.as_words(self.operands[operand], buffer.dtype)
+            except Mismatch as mismatch:
+                raise self._error(place, mismatch) from None
 
     def add_symbol(self, variable: DeviceVariable, value: Any) -> None:
         place, value = _Place(-1, variable.name, nested=True), for_type(variable.ctype, value)
@@ -131,7 +158,7 @@ class Binder:
             )
         if isinstance(value, TensorMap) or ctype.kind is Kind.TENSOR_MAP:
             self._put_tensor_map(place, ctype, value)
-        elif ctype.kind is Kind.REFERENCE and not (is_array(value) or isinstance(value, _MARKERS)):
+        elif ctype.kind is Kind.REFERENCE and not _is_buffer(value):
             raise Mismatch(
                 f"is {ctype.name}, which refers to device memory, but got {describe(value)}.\n"
                 "Pass what a pointer takes, or declare it by value."
@@ -142,8 +169,13 @@ class Binder:
             self._put_opaque(place, ctype, value)
         elif ctype.kind is Kind.FOREIGN:
             self._write(place, scalars.foreign(value, ctype))
-        elif isinstance(value, Out | InOut | Const):
-            raise Mismatch(f"is {ctype.name}, but got a buffer.\nOnly a pointer takes one.")
+        elif ctype.view and (value is None or _is_buffer(value)):
+            self._put_view(place, ctype, ctype.view, value)
+        elif isinstance(value, _MARKERS):
+            fix = "Only a pointer, an accessor, a TensorInfo, a span or an mdspan takes one."
+            if any(field.ctype.kind is Kind.POINTER for field in ctype.fields):
+                fix = f"Pass a dict of its fields: {', '.join(f.name for f in ctype.fields)}."
+            raise Mismatch(f"is {ctype.name}, but got a buffer.\n{fix}")
         elif ctype.kind is Kind.STRUCT:
             self._put_struct(place, ctype, value)
         elif ctype.kind in (Kind.VECTOR, Kind.ARRAY):
@@ -158,6 +190,8 @@ class Binder:
         if value is None:
             self._write(place, bytes(8))  # over a field's default
             return
+        if place.parameter < 0:
+            raise Mismatch("is a pointer, and a symbol cannot hold an address.\nPass None.")
         arrays.check_pointee(pointee, value)
         readonly = pointee.const or arrays.innermost(pointee).const
         if is_array(value) and not readonly:
@@ -174,6 +208,24 @@ class Binder:
             )
         buffer = self._add_buffer(place, pointee, value)
         self._slots.append(Slot(buffer, place.parameter, place.offset))
+
+    def _put_view(self, place: _Place, ctype: CType, view: ArrayView, value: Any) -> None:
+        from jaxkern._arguments import views
+
+        views.check_fillable(ctype, view)
+        self._write(place, bytes(ctype.size))  # over the defaults of its members
+        pointer = place._replace(offset=place.offset + view.data.offset)
+        self._put_pointer(pointer, view.data.ctype.element or _ANYTHING, value)
+        if value is None:
+            return
+        index, buffer = len(self._buffers) - 1, self._buffers[-1]
+        members, axes = views.numbers(ctype, view, ArraySpec(buffer.shape, buffer.dtype))
+        self._put_members(place, members)
+        if axes:
+            shape = tuple(buffer.shape[axis] for axis in axes)
+            self._buffers[index], self._axes[index] = dataclasses.replace(buffer, shape=shape), axes
+            if buffer.initialised:
+                self.operands[-1] = views.transposed(self.operands[-1], axes)
 
     def _put_tensor_map(self, place: _Place, ctype: CType, value: Any) -> None:
         from jaxkern._arguments import tensor_maps
@@ -194,7 +246,7 @@ class Binder:
         """A parameter of which only the size is known, so the value says what it is."""
         size, fix = ctype.size, _undeclared_advice(ctype)
         is_scalar = isinstance(value, np.generic) or (is_array(value) and value.ndim == 0)
-        if not is_scalar and (value is None or is_array(value) or isinstance(value, _MARKERS)):
+        if not is_scalar and (value is None or _is_buffer(value)):
             if size != 8:
                 raise Mismatch(f"has {size} bytes, so it is no pointer.\n{fix}")
             self._put_pointer(place, _ANYTHING, Const(value) if is_array(value) else value)
@@ -214,12 +266,23 @@ class Binder:
         from jaxkern._arguments import aggregates  # Most launches need not import it.
 
         members = aggregates.members(ctype, value, functools.partial(self._warn, place))
+        if ctype.view and (array := aggregates.lone_array(ctype.view, members)) is not None:
+            self._put_view(place, ctype, ctype.view, array)
+            return
+        if place.parameter < 0 and (omitted := aggregates.omitted(ctype, members)):
+            raise Mismatch(
+                f"leaves out {', '.join(omitted)}.\nGive every field of a symbol, or pass its "
+                f"{len(self._parameters[0])} bytes as an array."
+            )
         if not place.has_defaults and (omitted := aggregates.omitted(ctype, members)):
             self._warn(
                 place,
                 f"leaves out {', '.join(omitted)}, which will be zero: its constructor or default "
                 "initialisers cannot be evaluated when compiling.\nGive every field.",
             )
+        self._put_members(place, members)
+
+    def _put_members(self, place: _Place, members: Sequence[tuple[Field, Any]]) -> None:
         for field, item in members:
             inner = place.inside(f".{field.name}", field.offset)
             if field.width:
@@ -289,6 +352,10 @@ class Binder:
         return self._add_array(place, Role.INPUT, pointee, value)
 
     def _add_array(self, place: _Place, role: Role, pointee: CType, array: Any) -> int:
+        if arrays.has_records(array) and role is Role.INPUT:
+            from jaxkern._arguments import records
+
+            array, pointee = records.as_bytes(pointee, array), _ANYTHING
         name = _short(place.name)
         source = f"jax.random.key_data({name})" if arrays.is_key(array.dtype) else name
         cast = f"Cast it with {source}.astype(jnp.{{}}), or make the kernel a template."
@@ -297,14 +364,7 @@ class Binder:
         return buffer
 
     def _add_output(self, place: _Place, pointee: CType, out: Out) -> int:
-        dtype = out.dtype
-        if dtype is None:
-            if (default := arrays.innermost(pointee).dtype) is None:
-                raise Mismatch(
-                    f"points to {pointee.name}, which gives an output no dtype.\n"
-                    "Name one: jk.out(shape, dtype)."
-                )
-            dtype = jnp.dtype(default)
+        dtype = arrays.output_dtype(pointee, out.shape) if out.dtype is None else out.dtype
         role = Role.OUTPUT if out.returned else Role.SCRATCH
         filled = out.fill is not None or scalars.poisoning.value
         cast = f"Name the dtype: jk.{'out' if out.returned else 'scratch'}(like, jnp.{{}})."
@@ -327,7 +387,11 @@ class Binder:
     ) -> int:
         spec = arrays.storage(shape, dtype)
         arrays.check_elements(pointee, spec, cast)
-        arrays.check_x64(spec)
+        if role is not Role.SCRATCH:
+            arrays.check_holds_no_view(pointee, spec)
+            arrays.check_x64(spec)
+        elif arrays.needs_x64(spec.dtype):
+            self._wide[len(self._buffers)] = place
         arrays.check_size(spec)
         if problem := arrays.misreading(pointee, spec):
             self._warn(place, problem)
@@ -338,6 +402,10 @@ class Binder:
 
 
 _MARKERS = (Out, InOut, Const)
+
+
+def _is_buffer(value: Any) -> bool:
+    return is_array(value) or isinstance(value, _MARKERS)
 
 
 def _undeclared_advice(ctype: CType) -> str:

@@ -15,11 +15,14 @@ from jaxkern._compile.base import ArrayHint, Hint, ScalarHint
 from jaxkern._errors import ArgumentError
 from jaxkern._types import MOST_NESTING, CType, Kind, Parameter
 
+DEFAULT = object()
+"""Stands for an argument that is left to the default of its declaration."""
+
 
 def by_position(
     title: str, signature: Sequence[Parameter], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> list[Any]:
-    """The value of each parameter, from arguments by position and by C++ name."""
+    """The value of each parameter, by position or by C++ name, or `DEFAULT`."""
     names = [parameter.name for parameter in signature]
     count = f"takes {len(names)} arguments, but got {len(args) + len(kwargs)}"
     if len(args) > len(names):
@@ -32,18 +35,23 @@ def by_position(
             raise ArgumentError(f"{title}\n  got `{name}` twice, by position and by name.")
     rest = list(enumerate(names))[len(args) :]
     missing = [
-        f"`{name}`" if name else f"parameter {i + 1}" for i, name in rest if name not in kwargs
+        f"`{name}`" if name else f"parameter {i + 1}"
+        for i, name in rest
+        if name not in kwargs and signature[i].default is None
     ]
     if missing:
         raise ArgumentError(
             f"{title}\n  {count}; missing: {', '.join(missing)}.\n"
-            "  Every parameter needs a value. Pass jk.out(...) for an output."
+            "  Every parameter without a default needs a value. Pass jk.out(...) for an output."
         )
-    return [*args, *(kwargs[name] for _, name in rest)]
+    return [*args, *(kwargs.get(name, DEFAULT) for _, name in rest)]
 
 
 def as_fields(value: Any) -> Mapping[str, Any] | None:
-    """The fields of a dict, a NamedTuple or a dataclass, or None for anything else."""
+    """The fields of a dict, a NamedTuple, a dataclass or a NumPy record, or else None."""
+    if arrays.has_records(value) and value.size == 1:  # As in CuPy, an array of one is a value.
+        record = value.reshape(())[()]
+        return {name: record[name] for name in value.dtype.names}
     if isinstance(value, Mapping):
         return value
     if isinstance(value, tuple) and hasattr(value, "_fields"):
@@ -73,9 +81,13 @@ def hint(value: Any, depth: int = 0) -> Hint:
     if isinstance(value, TensorMap):
         return None
     if isinstance(value, InOut | Const):
-        return _array_hint(value.array, marked=True)
+        if arrays.has_records(value.array):
+            return None
+        return _array_hint(value.array, marked=True, written=isinstance(value, InOut))
     if isinstance(value, Out):
-        return None if value.dtype is None else _array_hint(value, marked=True)
+        return None if value.dtype is None else _array_hint(value, marked=True, written=True)
+    if arrays.has_records(value):
+        return _field_hints(value, depth)
     if arrays.is_array(value):
         return _array_hint(value)
     if isinstance(value, np.generic):
@@ -93,8 +105,7 @@ def _field_hints(value: Any, depth: int) -> Mapping[str, Hint] | None:
     return {name: hint(item, depth + 1) for name, item in fields.items()}
 
 
-def _array_hint(array: Any, marked: bool = False) -> ArrayHint:
+def _array_hint(array: Any, marked: bool = False, written: bool = False) -> ArrayHint:
     spec = arrays.storage(array.shape, array.dtype)
-    return ArrayHint(
-        arrays.dtype_name(spec.dtype), spec.shape, marked, getattr(array, "weak_type", False)
-    )
+    is_weak = getattr(array, "weak_type", False)
+    return ArrayHint(arrays.dtype_name(spec.dtype), spec.shape, marked, is_weak, written)

@@ -11,7 +11,7 @@ import numpy as np
 from jaxkern._arguments.arrays import describe
 from jaxkern._arguments.markers import Const, InOut, Out
 from jaxkern._errors import LaunchError
-from jaxkern._target.limits import Dim3, Geometry
+from jaxkern._target.limits import Dim3, Geometry, covering
 
 _DEFAULT_BLOCKS: dict[int, Dim3] = {1: (256, 1, 1), 2: (16, 16, 1), 3: (8, 8, 4)}
 
@@ -30,15 +30,13 @@ def geometry(
         raise LaunchError(f"{name}: cooperative is True or False, but got {describe(cooperative)}.")
     blocks = None if block is None else dim3(name, "block", block, least=1)
     clusters = None if cluster is None else dim3(name, "cluster", cluster, least=1)
+    rest = size(name, "shared", shared), clusters, bool(cooperative)
     if threads is None:
-        grids = dim3(name, "grid", grid)
-    else:
-        totals = dim3(name, "threads", threads)
-        blocks = blocks or _DEFAULT_BLOCKS[len(threads) if isinstance(threads, tuple | list) else 1]
-        steps = zip(totals, blocks, clusters or (1, 1, 1), strict=True)
-        x, y, z = (-(-total // (size * group)) * group for total, size, group in steps)
-        grids = (x, y, z)
-    return Geometry(grids, blocks, size(name, "shared", shared), clusters, bool(cooperative))
+        return Geometry(dim3(name, "grid", grid), blocks, *rest)
+    totals = dim3(name, "threads", threads)
+    own = blocks or _DEFAULT_BLOCKS[len(threads) if isinstance(threads, tuple | list) else 1]
+    grids = covering(totals, own, clusters)
+    return Geometry(grids, own, *rest, totals=totals, block_is_default=blocks is None)
 
 
 def dim3(name: str, what: str, value: Any, least: int = 0) -> Dim3:

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern._arguments.arrays import Mismatch, describe, is_array, is_key
+from jaxkern._arguments.arrays import Mismatch, describe, is_array, is_key, needs_x64
 from jaxkern._arguments.binding import Buffer
 from jaxkern._types import CType
 
@@ -163,6 +163,8 @@ def fill(value: Any, buffer: Buffer) -> Any:
         )
     if isinstance(value, jax.Array):
         check_traced(value, buffer.dtype, what)
+        if needs_x64(buffer.dtype):
+            return value  # It is for scratch, and `as_words` widens it.
     elif not np.can_cast(value.dtype, buffer.dtype, "same_kind"):
         raise Mismatch(f"{what}, but got {describe(value)}.\nCast it with .astype().")
     elif value.size and value.dtype != buffer.dtype:
@@ -177,6 +179,20 @@ def _extremes(array: np.ndarray, dtype: np.dtype) -> list[Any]:
         return [array.min(), array.max()]
     parts = np.abs(np.concatenate([array.real, array.imag], axis=None).astype(np.float64))
     return [parts.max(initial=1, where=np.isfinite(parts))]
+
+
+def as_words(fill: Any, dtype: np.dtype) -> Any:
+    """The fill of a 64-bit scratch array as 32-bit words, along a new last axis."""
+    if isinstance(fill, np.ndarray):
+        return np.array(fill, dtype, order="C")[..., None].view(np.uint32)
+    if jnp.issubdtype(dtype, jnp.inexact):
+        raise Mismatch(
+            f"holds {dtype}, to which JAX can widen the fill {describe(fill)} only with "
+            "jax_enable_x64.\nSet that, or fill it with a number or a NumPy array."
+        )
+    is_signed = jnp.issubdtype(fill.dtype, jnp.signedinteger)
+    low = fill.astype(jnp.int32 if is_signed else jnp.uint32)
+    return jnp.stack([low, low >> 31 if is_signed else jnp.zeros_like(low)], -1).view(jnp.uint32)
 
 
 def poison_value(dtype: np.dtype) -> np.ndarray:

@@ -6,7 +6,7 @@ import abc
 import functools
 import hashlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Union
 
 from jaxkern._errors import ArgumentError
@@ -24,7 +24,9 @@ class ArrayHint:
     shape: tuple[int, ...]
     marked: bool = False  # by `jk.out` or its like
     weak: bool = False
-    fields: Mapping[str, Hint] | None = None  # of a dataclass that also stands for an array
+    written: bool = False  # marked by any but `jk.const`
+    # Those of a dataclass that also stands for an array.
+    fields: Mapping[str, Hint] | None = field(default=None, hash=False)
 
 
 @dataclass(frozen=True)

@@ -5,10 +5,10 @@ from __future__ import annotations
 import dataclasses
 import re
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from jaxkern._compile import probe
+from jaxkern._compile import probe, views
 from jaxkern._compile.dtypes import classify
 from jaxkern._errors import CompileError
 from jaxkern._source.mangling import demangle
@@ -108,21 +108,25 @@ def _entries(ptx: str) -> dict[int, _DebugEntry]:
 
 
 def parameters(
-    ptx: str, symbol: str, ask: Callable[[dict[int, tuple[int, str]]], Mapping[int, CType]]
+    ptx: str,
+    symbol: str,
+    probed: Sequence[CType],
+    ask: Callable[[dict[int, tuple[int, str]]], Mapping[int, CType]],
 ) -> list[tuple[str, CType]]:
     """The name and the type, with the fields of structs, of each parameter of a function.
 
-    An enum's underlying type is not recorded. So `ask` gets a parameter and a path into it for
-    each enum among the fields, and gives the types of those that it can.
+    An enum's underlying type is not recorded, and an mdspan's layout may hide behind an alias. For
+    parameters, `probed` says. For each such field, `ask` gets a parameter and a path into it, and
+    gives the types of those that it can.
     """
     try:
         entries = _entries(ptx)
         functions = (e for e in entries.values() if e.tag == _FUNCTION)
         function = next(e for e in functions if e.values.get(_LINKAGE_NAME) == symbol)
         types = _Types(entries, {})
-        found = types.parameters(function)
-        if types.enum_paths:
-            found = _Types(entries, ask(types.enum_paths)).parameters(function)
+        found = types.parameters(function, probed)
+        if types.paths:
+            found = _Types(entries, ask(types.paths)).parameters(function, probed)
         return found
     except (LookupError, ValueError, StopIteration) as error:
         raise CompileError(
@@ -132,7 +136,7 @@ def parameters(
 
 
 def variable(ptx: str, symbol: str) -> CType | None:
-    """The type of a variable, without the fields of structs, or None if it is not described."""
+    """The type of a variable, or None if it is not described."""
     entries = _entries(ptx)
     for entry in entries.values():
         if entry.tag == _VARIABLE and entry.values.get(_LINKAGE_NAME) == symbol:
@@ -143,18 +147,27 @@ def variable(ptx: str, symbol: str) -> CType | None:
 class _Types:
     """Reads each struct once, however many members have it as their type."""
 
-    def __init__(self, entries: dict[int, _DebugEntry], enums: Mapping[int, CType]) -> None:
-        self.entries, self._enums = entries, enums
-        self.enum_paths: dict[int, tuple[int, str]] = {}
+    def __init__(
+        self,
+        entries: dict[int, _DebugEntry],
+        asked: Mapping[int, CType],
+        is_behind_pointer: bool = False,
+    ) -> None:
+        self._is_behind_pointer = is_behind_pointer
+        self.entries, self._asked = entries, dict(asked)
+        self.paths: dict[int, tuple[int, str]] = {}  # to the types that need asking about
         self._parameter, self._path = 0, ""  # of the field that is being read
         self._records: dict[int, CType] = {}
         self._heights: dict[int, int] = {}  # the levels of each record, its own among them
         self._open: list[int] = []  # the records that are being read, outermost first
         self._depth = 0  # their levels, with the axes of arrays between them
 
-    def parameters(self, function: _DebugEntry) -> list[tuple[str, CType]]:
-        found = []
-        for index, entry in enumerate(e for e in function.children if e.tag == _PARAMETER):
+    def parameters(self, function: _DebugEntry, probed: Sequence[CType]) -> list[tuple[str, CType]]:
+        found, entries = [], [entry for entry in function.children if entry.tag == _PARAMETER]
+        for entry, ctype in zip(entries, probed, strict=False):
+            if ctype.kind is Kind.STRUCT and (key := self._unwrapped(entry)[1]) is not None:
+                self._asked[key] = ctype
+        for index, entry in enumerate(entries):
             self._parameter, self._path = index, ""
             found.append((entry.values.get(_NAME, ""), self.of(entry, by_value=True)))
         return found
@@ -172,7 +185,7 @@ class _Types:
         else:
             ctype = self._plain(key)
             if ctype.kind is Kind.ENUM and by_value and self._path:
-                self.enum_paths.setdefault(key, (self._parameter, self._path))
+                self.paths.setdefault(key, (self._parameter, self._path))
         for layer in reversed(layers):
             if layer.tag in _WRAPPERS:
                 ctype = _WRAPPERS[layer.tag](ctype)
@@ -197,7 +210,7 @@ class _Types:
         name, size = entry.values.get(_NAME, "<unnamed>"), entry.values.get(_SIZE, 0)
         if entry.tag == _ENUM:
             # The path may have led to a namesake in a derived class.
-            if (asked := self._enums.get(key)) and (asked.kind, asked.size) == (Kind.ENUM, size):
+            if (asked := self._asked.get(key)) and (asked.kind, asked.size) == (Kind.ENUM, size):
                 return dataclasses.replace(
                     asked, name=asked.name.removeprefix("const "), const=False
                 )
@@ -226,7 +239,14 @@ class _Types:
         known = self._named(self.entries[key])
         if known.kind is not Kind.STRUCT:
             return known
-        return dataclasses.replace(known, uniform=self._uniform(key))
+        known = dataclasses.replace(known, uniform=self._uniform(key))
+        if self._is_behind_pointer:  # No call can fill it, and it may well point to itself.
+            return known
+        try:
+            whole = _Types(self.entries, {}, is_behind_pointer=True)._record(key, 0)
+        except CompileError:  # It nests too deep for records, but may take other arrays.
+            return known
+        return dataclasses.replace(known, fields=whole.fields, view=whole.view)
 
     def _uniform(self, key: int) -> CType | None:
         """The one type of all the numbers in a record, if it holds nothing else."""
@@ -260,14 +280,15 @@ class _Types:
         if key not in self._records:
             self._open.append(key)
             self._depth += axes + 1
-            self._records[key] = self._with_fields(self.entries[key])
+            self._records[key] = self._with_fields(key)
             self._depth -= axes + 1
             self._open.pop()
         for outer in self._open[-1:]:
             self._heights[outer] = max(self._heights[outer], 1 + axes + self._heights[key])
         return self._records[key]
 
-    def _with_fields(self, entry: _DebugEntry) -> CType:
+    def _with_fields(self, key: int) -> CType:
+        entry, path = self.entries[key], self._path
         known, fields = self._named(entry), self._visible(_members(entry))
         lanes = [(field.name, field.ctype.dtype) for field in fields]
         is_plain = known.kind is Kind.VECTOR and not known.name.startswith("__")
@@ -275,7 +296,26 @@ class _Types:
             # A namesake in another namespace.
             known = CType(known.name, Kind.STRUCT, known.size, known.align)
         # So may any other be, which for a parameter the probe knows.
-        return dataclasses.replace(known, fields=fields)
+        if views.family(known.name) != "mdspan":
+            return dataclasses.replace(
+                known, fields=fields, view=views.of_fields(known.name, fields)
+            )
+        asked = self._asked.get(key)
+        if asked is None:
+            self.paths.setdefault(key, (self._parameter, path))
+        name = asked.name if asked and asked.size == known.size else None
+        view = views.mdspan(name, sorted(self._parts(entry, 0), key=lambda part: part.offset))
+        return dataclasses.replace(known, fields=fields, view=view)
+
+    def _parts(self, record: _DebugEntry, offset: int) -> Iterator[Field]:
+        """All that a record holds but other records, whether or not a name selects it."""
+        for member in _members(record):
+            field = self._field(member)
+            layers, key = self._unwrapped(member)
+            if key and self.entries[key].tag in _RECORDS and not layers:
+                yield from self._parts(self.entries[key], offset + field.offset)
+            else:
+                yield Field("", offset + field.offset, field.ctype)
 
     def _visible(self, members: list[_DebugEntry]) -> tuple[Field, ...]:
         """Those that a name alone selects, as in C++: not the ones that two bases have."""

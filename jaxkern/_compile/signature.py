@@ -32,7 +32,7 @@ def parameters(
     if not result.ok:
         raise program.failure(result, f"compile {expression} with debug information")
     described = dwarf.parameters(
-        result.ptx, result.names[0], lambda paths: _underlying(program, expression, paths)
+        result.ptx, result.names[0], types, lambda paths: _field_types(program, expression, paths)
     )
     if [ctype.size for _, ctype in described] != [ctype.size for ctype in types]:
         raise CompileError(
@@ -45,14 +45,17 @@ def parameters(
         ctype = _merged(types[index], described[index][1])
         if _lost_constructor(program, ctype):
             ctype = dataclasses.replace(ctype, initial=None)
+        elif ctype.view and ctype.name.startswith("cuda::std::"):
+            pass  # It starts empty, which is not worth a compilation to learn.
         elif ctype.kind is Kind.STRUCT and ctype.fields and not is_trivial:
-            ctype = dataclasses.replace(ctype, initial=_initial(program, expression, index, ctype))
+            start = initial(program, parameter_type(expression, index), ctype.size)
+            ctype = dataclasses.replace(ctype, initial=start)
         found.append(Parameter(names[index] if names.count(names[index]) == 1 else "", ctype))
     return tuple(found)
 
 
 def variable_type(program: SourceProgram, name: str, answer: str) -> CType:
-    """The probe's `answer` for a variable, and whether its structs hold one type of number."""
+    """The probe's `answer` for a variable, with the insides of its structs."""
     (ctype,) = probe.read_types(answer)
     if not _reaches_struct(ctype):
         return ctype
@@ -71,7 +74,9 @@ def _merged(ctype: CType, described: CType) -> CType:
     """The probe's type, whose names are the fuller, with the insides of the `described` one."""
     if ctype.element and described.element and _reaches_struct(ctype):
         return dataclasses.replace(ctype, element=_merged(ctype.element, described.element))
-    return dataclasses.replace(ctype, fields=described.fields, uniform=described.uniform)
+    return dataclasses.replace(
+        ctype, fields=described.fields, uniform=described.uniform, view=described.view
+    )
 
 
 def _lost_constructor(program: SourceProgram, ctype: CType) -> bool:
@@ -93,39 +98,43 @@ def _lost_constructor(program: SourceProgram, ctype: CType) -> bool:
 
 def _extended(program: SourceProgram, text: str) -> SourceProgram:
     """A program of its own, since one that fails drops declarations and reports that."""
-    return SourceProgram(program.source, program.arch, program.wanted, _MEMBERS + text)
+    return SourceProgram(
+        program.source, program.arch, program.wanted, _MEMBERS + program.epilogue + text
+    )
 
 
-def _type(expression: str, index: int) -> str:
+def parameter_type(expression: str, index: int) -> str:
     return f"decltype(__jk::__parameter<{index}>({expression}))::__result"
 
 
-def _underlying(
+def _field_types(
     program: SourceProgram, expression: str, paths: Mapping[int, tuple[int, str]]
 ) -> dict[int, CType]:
-    """The types of the enum fields at `paths`, such as (0, ".a.mode"), that are not private."""
+    """The types of the fields at `paths`, such as (0, ".a.mode"), that are not private."""
     text = "".join(
         f"template <class _Tp> __device__ auto __jk_field{key}(_Tp* __p)"
         f" -> decltype((*__p){path});\n__device__ void __jk_field{key}(...);\n"
         for key, (_, path) in paths.items()
     )
-    calls = [f"__jk_field{key}(({_type(expression, i)}*)0)" for key, (i, _) in paths.items()]
+    calls = [
+        f"__jk_field{key}(({parameter_type(expression, i)}*)0)" for key, (i, _) in paths.items()
+    ]
     result = _extended(program, text).run([probe.variable_type(call) for call in calls], [])
     answers = zip(paths, result.names, strict=False)
     types = {key: probe.read_types(answer)[0] for key, answer in answers}
     return {key: t.element or t if t.kind is Kind.REFERENCE else t for key, t in types.items()}
 
 
-def _initial(program: SourceProgram, expression: str, index: int, ctype: CType) -> str | None:
-    """The bytes of a parameter's `T{}` in hex, or None if the compiler cannot fold them."""
-    kernel = f"__jk::__initial<{_type(expression, index)}>"
+def initial(program: SourceProgram, name: str, size: int) -> str | None:
+    """The bytes of `name{}` in hex, or None if the compiler cannot fold them."""
+    kernel = f"__jk::__initial<{name}>"
     result = _extended(program, "").run([kernel], ["PTX"])
     if not result.ok:
         return None
     body = result.ptx.partition(f".entry {result.names[0]}(")[2].partition("\n}")[0]
     constants = dict(re.findall(r"mov\.[bus]32\s+(%\w+), (-?\d+);", body))
     words = [constants.get(register) for register in re.findall(r"__jk_word (%\w+)", body)]
-    if len(words) != -(-ctype.size // 4) or None in words or re.search(r"\bbra\b", body):
+    if len(words) != -(-size // 4) or None in words or re.search(r"\bbra\b", body):
         return None
     data = b"".join((int(word or 0) % 2**32).to_bytes(4, "little") for word in words)
-    return data[: ctype.size].hex()
+    return data[:size].hex()

@@ -8,9 +8,11 @@ from functools import partial
 from typing import Any
 
 from jaxkern._compile.base import Compiled
-from jaxkern._types import CType, DeviceVariable, Field, Kind, Parameter
+from jaxkern._types import ArrayView, CType, DeviceVariable, Field, Kind, Parameter
 
-_CLASSES = {cls.__name__: cls for cls in (Compiled, CType, Field, Parameter, DeviceVariable)}
+_CLASSES = {
+    cls.__name__: cls for cls in (Compiled, CType, Field, ArrayView, Parameter, DeviceVariable)
+}
 
 
 def dumps(compiled: Compiled) -> bytes:

@@ -9,8 +9,9 @@ import re
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import Any, TypeVar
 
-from jaxkern._compile import build, templates
+from jaxkern._compile import build, defaults, templates
 from jaxkern._compile.base import Compiled, DType, Function, Hint, Unit, lookup
 from jaxkern._compile.diagnostics import PythonLine
 from jaxkern._compile.source import (
@@ -22,12 +23,15 @@ from jaxkern._compile.source import (
 )
 from jaxkern._errors import ArgumentError, CompileError, MissingFileError
 from jaxkern._source import files
+from jaxkern._source.declarations import Declaration
 from jaxkern._source.heads import Head
 from jaxkern._source.scan import Scan
 from jaxkern._source.tokens import split
 from jaxkern._toolchain import tile, undefined
 from jaxkern._toolchain.flags import translate
 from jaxkern._types import CType, Parameter
+
+_T = TypeVar("_T")
 
 # A function may exist for some targets only, and is looked for in each of these.
 _LISTED_TARGETS = ("sm_90a", "sm_80", "sm_100a", "sm_120a", "sm_75")
@@ -183,7 +187,29 @@ class SourceFunction(Function):
         self._overloads = [d for d in scan.overloads(name) if d.is_kernel == self.is_kernel]
         self._compiled: dict[tuple[str, tuple[str, ...]], Compiled] = {}
         self._to_derive: dict[tuple[str, tuple[str, ...]], Compiled] = {}
+        self._remembered: dict[object, Any] = {}
         self._lock = threading.Lock()
+
+    def remembered(self, key: object, make: Callable[[], _T]) -> _T:
+        """What `make` gave for `key` the first time. It lives as long as the function."""
+        if key not in self._remembered:
+            self._remembered.setdefault(key, make())
+        return self._remembered[key]
+
+    @property
+    def declaration(self) -> Declaration:
+        """That of a function that is not overloaded."""
+        return self._overloads[0]
+
+    @functools.cached_property
+    def defaults(self) -> dict[int, Head]:
+        """The parameters of a kernel that have a default, each with the head that gives it."""
+        return defaults.declared(self._scan, self.declaration) if self.head else {}
+
+    @property
+    def spelled(self) -> list[str]:
+        """Its template arguments as C++ text."""
+        return [templates.spell(self._scan, argument) for argument in self.arguments]
 
     @functools.cached_property
     def head(self) -> Head | None:
@@ -200,7 +226,7 @@ class SourceFunction(Function):
         """Its name and template arguments as C++ text."""
         if not self.arguments and not (self.head and self.head.template):
             return self.name
-        return f"{self.name}<{', '.join(templates.spell(self._scan, a) for a in self.arguments)}>"
+        return f"{self.name}<{', '.join(self.spelled)}>"
 
     def instantiate(self, arguments: Sequence[DType | str]) -> SourceFunction:
         combined = (*self.arguments, *arguments)
@@ -208,7 +234,18 @@ class SourceFunction(Function):
             templates.check_explicit(self.name, self.head, combined)
         return self.unit._function(self._scan, self.name, combined)
 
-    def deduce(self, args: Sequence[Hint], kwargs: Mapping[str, Hint]) -> SourceFunction:
+    def deduce(self, args: Sequence[Hint], kwargs: Mapping[str, Hint]) -> Any:
+        if self.is_kernel and len(self._overloads) > 1 and not self.is_tile:
+            from jaxkern._compile.overloads import Overloaded
+
+            return Overloaded(self, tuple(args), tuple(kwargs.items()))
+        function = self.with_deduced(args, kwargs)
+        if self.is_kernel and self.head and len(args) + len(kwargs) < len(self.head.slots):
+            return defaults.completed(function, len(args), kwargs)
+        return function
+
+    def with_deduced(self, args: Sequence[Hint], kwargs: Mapping[str, Hint]) -> SourceFunction:
+        """The function with the template arguments that a call's arguments give."""
         if self.head is None or len(self.head.template or ()) <= len(self.arguments):
             return self
         arguments = templates.deduce(self._scan, self.name, self.head, self.arguments, args, kwargs)
@@ -259,7 +296,8 @@ class SourceFunction(Function):
                 f"{self.name} is overloaded or defined twice, so its name does not say which is "
                 "meant:\n"
                 + "".join(f"  {self._scan.quote(d)}\n" for d in self._overloads[:10])
-                + "Give each its own name, or make them one template."
+                + "A launch chooses a kernel by its arguments. For any other use, give each its "
+                "own name, or make them one template."
             )
 
 

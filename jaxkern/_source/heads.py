@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -56,6 +57,33 @@ def head(texts: list[str], declaration: Declaration) -> Head:
     fields = [slot for m in members for slot in _members(texts[m.first : m.stop - 1])]
     bases = _slots(texts[declaration.bases.start : declaration.bases.stop])
     return Head(template, tuple(fields), tuple(base.type for base in bases))
+
+
+def without_defaults(texts: list[str], function: Declaration) -> list[list[str]]:
+    """The tokens of each parameter, as they may stand in a pointer to the function."""
+    items = split_list(texts[function.parameters.start : function.parameters.stop])
+    kept = (itertools.takewhile(lambda pair: pair != (0, "="), nesting(item)) for item in items)
+    return [[token for _, token in pairs if token != "__grid_constant__"] for pairs in kept]
+
+
+def same_function(texts: list[str], one: Declaration, other: Declaration) -> bool:
+    """Whether two declarations of a name are written with the same types."""
+
+    def types(function: Declaration) -> list[tuple[object, ...]]:
+        found = head(texts, function)
+        own = {slot.name: index for index, slot in enumerate(found.template or ())}
+        return [
+            (_points_to_const(tokens), *(own.get(token, token) for token in slot.type))
+            for slot, tokens in zip(found.slots, without_defaults(texts, function), strict=False)
+        ]
+
+    return types(one) == types(other)
+
+
+def _points_to_const(tokens: list[str]) -> bool:
+    return "const" in tokens and not {"*", "&", "[", ">"}.isdisjoint(
+        tokens[tokens.index("const") :]
+    )
 
 
 def parameter_names(tokens: list[str]) -> list[str]:

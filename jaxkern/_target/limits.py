@@ -43,11 +43,20 @@ class Geometry:
     cluster: Dim3 | None
     cooperative: bool
     tape: int | None = None  # the bytes that a thread may keep for a derived gradient
+    totals: Dim3 | None = None  # from `threads=`, until `checked` has fitted the grid to the kernel
+    block_is_default: bool = False
 
     @property
     def threads(self) -> int:
         """The threads of a block."""
         return math.prod(self.block or ())
+
+
+def covering(totals: Dim3, block: Dim3, cluster: Dim3 | None) -> Dim3:
+    """The least grid of whole clusters that has so many threads along each axis."""
+    steps = zip(totals, block, cluster or (1, 1, 1), strict=True)
+    x, y, z = (-(-total // (size * group)) * group for total, size, group in steps)
+    return x, y, z
 
 
 def needs_gpu(name: str, feature: str) -> NoReturn:
@@ -73,6 +82,8 @@ def checked(
 ) -> tuple[Geometry, Settings]:
     """The geometry with its block and cluster settled, and the settings that it needs."""
     name, shape = compiled.name, _with_block(compiled, shape)
+    if shape.totals is not None:
+        shape = _fitted(name, shape, resources(compiled), settings)
     _check_sizes(name, "grid", shape.grid, MAX_GRID)
     if compiled.tile:
         _check_tiles_fit(compiled, target)
@@ -153,6 +164,29 @@ def _with_block(compiled: Compiled, shape: Geometry) -> Geometry:
             f"the shared memory and the cluster.\n  Write {name}(grid)(arguments)."
         )
     return dataclasses.replace(shape, block=(1, 1, 1))
+
+
+def _fitted(name: str, shape: Geometry, needs: Bounds, settings: Settings) -> Geometry:
+    """A launch by `threads=`, in the blocks and clusters that the kernel's declaration allows."""
+    assert shape.totals is not None and shape.block is not None
+    block = shape.block
+    if shape.block_is_default:
+        block = needs.required_block or _within(block, needs.max_threads or MAX_THREADS)
+    grid = covering(shape.totals, block, _one_cluster(name, shape.cluster, needs, settings))
+    return dataclasses.replace(shape, grid=grid, block=block, totals=None, block_is_default=False)
+
+
+def _within(block: Dim3, most: int) -> Dim3:
+    """The block with at most so many threads. It keeps x the longest, since warps lie along it."""
+    x, y, z = block
+    while x * y * z > most and y * z > 1:
+        if z > 1:
+            z //= 2
+        elif y == x:
+            y //= 2
+        else:
+            x //= 2
+    return min(x, most), y, z
 
 
 def _check_tiles_fit(compiled: Compiled, target: Device) -> None:
