@@ -7,7 +7,7 @@
 namespace jaxkern::cuda {
 namespace {
 
-constexpr int64_t kVersion = 1;
+constexpr int64_t kVersion = 2;
 constexpr int64_t kMaxBlockBytes = 1 << 16;
 constexpr int64_t kChunkBytes = 256;
 
@@ -56,8 +56,9 @@ bool WritesReals(FftType type) { return type == kC2R || type == kZ2D; }
 FftRecipe::FftRecipe(std::string_view record) {
   Reader in(record);
   int64_t version = in.Int();
-  Check(version == kVersion, "this program holds an FFT plan of version ", version,
-        ", and this release reads version ", kVersion, ". Upgrade jaxkern.");
+  Check(version >= 1 && version <= kVersion, "this program holds an FFT plan of version ", version,
+        ", and this release reads versions 1 to ", kVersion, ". Upgrade jaxkern.");
+  is_open = version == 2;
   type = FftType(in.Int(kC2C, kZ2D));
   inverse = in.Bool();
   lengths = in.List([&] { return static_cast<long long>(in.Int(1)); });
@@ -80,6 +81,14 @@ FftRecipe::FftRecipe(std::string_view record) {
   };
   input_bytes = bytes(ReadsReals(type));
   output_bytes = bytes(WritesReals(type));
+}
+
+FftRecipe FftRecipe::Times(int64_t examples) const {
+  FftRecipe all = *this;
+  for (int64_t* count : {&all.batch, &all.input_bytes, &all.output_bytes}) {
+    CheckIntact(!__builtin_mul_overflow(*count, examples, count));
+  }
+  return all;
 }
 
 FftPlan::FftPlan(const FftRecipe& recipe) : recipe_(recipe) {

@@ -18,6 +18,10 @@ inline std::atomic<int64_t> live_fft_plans = 0;
 struct FftRecipe {
   explicit FftRecipe(std::string_view record);
 
+  // The recipe for so many examples of an open batch.
+  FftRecipe Times(int64_t examples) const;
+
+  bool is_open;  // whether `batch` and the bytes are those of one example
   FftType type;
   bool inverse;
   std::vector<long long> lengths;

@@ -10,7 +10,7 @@
 namespace jaxkern::cuda {
 
 // `Site` is the state of one call site, made from its attributes `plan` and `image`. Its
-// `On(device, stream)` does all that may synchronise the device, before the program starts.
+// `Prepare(device, stream, operands, results)` loads and plans, before the program starts.
 // `Run(site, stream, device, operands, results)` only queues work, so XLA may capture it.
 template <class Site>
 class Handlers {
@@ -39,9 +39,10 @@ class Handlers {
     return site;
   }
 
-  static ffi::Error Initialize(Site* site, CUstream stream, int32_t device, ffi::RemainingArgs,
-                               ffi::RemainingRets, ffi::Dictionary) {
-    return Guard([&] { site->On(device, stream); });
+  static ffi::Error Initialize(Site* site, CUstream stream, int32_t device,
+                               ffi::RemainingArgs operands, ffi::RemainingRets results,
+                               ffi::Dictionary) {
+    return Guard([&] { site->Prepare(device, stream, operands, results); });
   }
 
   static ffi::Error Execute(Site* site, CUstream stream, int32_t device,

@@ -31,6 +31,10 @@ struct Site {
     return kernel->On(device, stream, plan);
   }
 
+  void Prepare(int device, CUstream stream, ffi::RemainingArgs, ffi::RemainingRets) const {
+    On(device, stream);
+  }
+
   Plan plan;
   std::string packed;           // all parameters
   std::vector<size_t> offsets;  // of each in `packed`

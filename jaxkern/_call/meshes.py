@@ -146,7 +146,7 @@ def automatic_size(arrays: Sequence[Any]) -> int:
 
     They tell nothing of a mesh that only `in_shardings` names.
     """
-    mesh = _mesh([jax.typeof(x) for x in arrays])
+    mesh = _mesh([x if isinstance(x, ShapedArray) else jax.typeof(x) for x in arrays])
     return math.prod(mesh.shape[name] for name in mesh.auto_axes)
 
 

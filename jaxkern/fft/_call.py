@@ -13,13 +13,14 @@ import numpy as np
 from jaxkern._arguments import arrays, markers
 from jaxkern._arguments.binding import Role
 from jaxkern._call import meshes
+from jaxkern._call.layout import is_symbolic
 from jaxkern._call.primitive import apply
 from jaxkern._errors import ArgumentError, LaunchError
 from jaxkern._launch import origins
 from jaxkern._target.device import device
 from jaxkern._types import Shape
 from jaxkern.fft import _callback, _cufft_form, _spec
-from jaxkern.fft._primitive import fft_p
+from jaxkern.fft._primitive import by_rows, fft_p, would_be_gathered
 from jaxkern.fft._request import Load, Store
 from jaxkern.fft._spec import BadValue, Spec
 from jaxkern.fft._transform import Callback, Transform
@@ -130,7 +131,10 @@ def _without_callbacks(name: str, x: jax.Array, s: Any, axes: Any, norm: str) ->
     x = jnp.moveaxis(x, axes, last)
     spec = Spec(name, x.shape, x.dtype, lengths, norm)
     is_large = isinstance(x.size, int) and x.size * x.dtype.itemsize >= _SMALLEST_PLAIN_BYTES
-    if is_large and len(axes) <= 3 and not any(jax.typeof(x).sharding.spec):
+    is_fixed = len(axes) <= 3 and not is_symbolic(x.shape[-len(axes) :])
+    if is_fixed and would_be_gathered(jax.typeof(x)):
+        y = by_rows(spec, device(), x)
+    elif is_large and len(axes) <= 3 and not any(jax.typeof(x).sharding.spec):
         load = _callback.plain("a", Role.INPUT, x)
         store = _callback.plain("result", Role.OUTPUT, spec.output)
         (y,) = _in_cufft(Transform(spec, load, store, device(), None), [x])

@@ -133,7 +133,9 @@ def _deduced(request: Request, is_store: bool) -> SourceFunction:
     function = request.function._function
     assert isinstance(function, SourceFunction)
     hints = [None] * (1 + is_store) + [hint(value) for value in request.args]
-    return function.deduce(hints, {name: hint(value) for name, value in request.kwargs.items()})
+    return function.with_deduced(
+        hints, {name: hint(value) for name, value in request.kwargs.items()}
+    )
 
 
 def _cufft_arguments(

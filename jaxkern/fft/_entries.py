@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from jaxkern._call import partition
 from jaxkern._call.layout import Layout
 from jaxkern._compile.unit import SourceFunction, from_text
 from jaxkern._source.declarations import Category
@@ -39,11 +40,16 @@ class End:
 
 
 class ArgumentBlock:
-    """The words that both ends read. Those at `slots` receive the address of a buffer."""
+    """The words that both ends read. Those at `slots` receive the address of a buffer.
+
+    The handler also fills in what it finds of an open batch: `sizes` and `strides`.
+    """
 
     def __init__(self) -> None:
         self.data = b""
         self.slots: list[tuple[int, int]] = []
+        self.sizes: list[tuple[int, int, bool]] = []
+        self.strides: list[tuple[int, int, int]] = []
 
     def word(self, value: bytes) -> str:
         self.data += value.ljust(8, b"\0")
@@ -51,6 +57,15 @@ class ArgumentBlock:
 
     def address(self, buffer: int) -> str:
         self.slots.append((len(self.data), buffer))
+        return self.word(b"")
+
+    def size(self, level: int, is_real: bool) -> str:
+        """The examples of a level: those that exist, or those that the buffers have room for."""
+        self.sizes.append((len(self.data), level, is_real))
+        return self.word(b"")
+
+    def stride(self, buffer: int, level: int) -> str:
+        self.strides.append((len(self.data), buffer, level))
         return self.word(b"")
 
 
@@ -64,14 +79,14 @@ class EntryPoint:
 
 
 def load_entry(end: End, spec: Spec, places: Layout, block: ArgumentBlock) -> EntryPoint:
-    lines, arguments = _arguments(end, spec.input.size, places, block)
+    lines, arguments = _arguments(end, spec.input.size, places, block, "return {};")
     body = [*lines, f"return jk_load(jk_i{arguments});"]
     element = _source.load_element(spec, end.callback)
     return _entry(end, "Load", spec.input.dtype, element, body)
 
 
 def store_entry(end: End, spec: Spec, places: Layout, block: ArgumentBlock) -> EntryPoint:
-    lines, arguments = _arguments(end, spec.output.size, places, block)
+    lines, arguments = _arguments(end, spec.output.size, places, block, "return;")
     factor = f"{spell(spec.real_dtype)}({spec.scale!r})"
     if spec.scale != 1:
         lines += [f"jk_v{lane} *= {factor};" for lane in ([""] if spec.to_real else [".x", ".y"])]
@@ -93,17 +108,32 @@ def _entry(end: End, role: str, dtype: np.dtype, element: str, body: list[str]) 
     )
 
 
-def _arguments(end: End, size: int, places: Layout, block: ArgumentBlock) -> tuple[list[str], str]:
+def _arguments(
+    end: End, size: int, places: Layout, block: ArgumentBlock, on_padding: str
+) -> tuple[list[str], str]:
     """Statements that find `jk_i` and fetch the further arguments, and the text to pass them."""
-    index = _source.index_type(size * places.examples)
+    index = _source.index_type(2**63 if places.is_symbolic else size * math.prod(places.batch))
     lines = [f"{index} jk_i = jk_offset;"]
     if places.examples > 1:
         lines += [f"const {index} jk_example = jk_i / {size}u;", f"jk_i %= {size}u;"]
+    if places.open:
+        lines += _positions(index, places, block, on_padding)
     types = _source.parameter_types(end.callback)
     for k, text in enumerate(types):
         lines.append(f"jk_box<{text}> jk_a{k};")
         lines += [f"jk_a{k}.jk_put<{at}>({part});" for at, part in _parts(end, k, places, block)]
     return lines, "".join(f", jk_a{k}.jk_value" for k in range(len(types)))
+
+
+def _positions(index: str, places: Layout, block: ArgumentBlock, on_padding: str) -> Iterator[str]:
+    """Finds the example's place on each level of an open batch. cuFFT also transforms padding."""
+    yield f"{index} jk_at0 = jk_example;"
+    for level in reversed(range(1, len(places.batch))):
+        yield f"const {index} jk_room{level} = {block.size(level, is_real=False)};"
+        yield f"const {index} jk_at{level} = jk_at0 % jk_room{level};"
+        yield f"jk_at0 /= jk_room{level};"
+    for level in range(len(places.batch)) if partition.is_uneven(places) else ():
+        yield f"if (jk_at{level} >= {block.size(level, is_real=True)}) {on_padding}"
 
 
 def _parts(end: End, k: int, places: Layout, block: ArgumentBlock) -> Iterator[tuple[int, str]]:
@@ -129,7 +159,11 @@ def _address(end: End, own: int, places: Layout, block: ArgumentBlock) -> str:
     terms = [f"jk_global({base})"]
     for level, stride in enumerate(places.strides[buffer]):
         position = f"jk_example / {math.prod(places.batch[level + 1 :])}u"
-        if stride:
+        if stride and places.open:
+            is_known = level == len(places.batch) - 1
+            step = f"{stride}ull" if is_known else block.stride(buffer, level)
+            terms.append(f"jk_at{level} * {step}")
+        elif stride:
             terms.append(f"{position}{f' % {places.batch[level]}u' * bool(level)} * {stride}ull")
     return " + ".join(terms)
 

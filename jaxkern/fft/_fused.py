@@ -18,7 +18,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from jaxkern._arguments.binding import Binding, Buffer, Role
-from jaxkern._call import registry
+from jaxkern._call import partition, registry
 from jaxkern._call.custom_call import custom_call
 from jaxkern._call.layout import layout
 from jaxkern._launch import program
@@ -32,9 +32,11 @@ from jaxkern.fft._spec import Spec
 from jaxkern.fft._transform import Transform
 
 TARGET = "jaxkern_fft_v1"
-VERSION = 1
+# Version 2 is for an open batch. Its sizes are those of one example, and its plan has more fields.
+VERSION, OPEN_VERSION = 1, 2
 
 _ALIGNMENT = 256
+_LEAST_SCRATCH = 3 * _ALIGNMENT
 # cuFFT transforms a row of up to this many bytes in one kernel, as a rule.
 _SINGLE_PASS_BYTES = 32 << 10
 
@@ -49,11 +51,12 @@ class FusedCall:
         batch: Shape,
         target: Device,
         is_portable: bool,
+        devices: int = 1,
     ) -> None:
         """A portable call assumes nothing that depends on this machine's cuFFT."""
         self.transform, self.spec, self.target = transform, transform.spec, target
         self.binding = _with_scalars_converted(transform)
-        self.places = layout(self.binding, shapes, batch, self._alignments)
+        self.places = layout(self.binding, shapes, batch, self._alignments, devices)
         spec, load, store = self.spec, transform.load, transform.store
         is_as_given = (spec.shape, spec.dtype) == (spec.input.shape, spec.input.dtype)
         is_direct = is_as_given and self.places.leading[:1] == (batch,) and not spec.to_real
@@ -74,10 +77,15 @@ class FusedCall:
             store_entry(End(store, first, self.output), *shared) if has_store else None,
             arch=f"sm_{target.capability}",
         )
-        rows = self.places.examples * math.prod(spec.shape[: -len(spec.lengths)])
-        sizes = (list(spec.lengths), rows, len(self.block.data))
-        self.recipe = record(VERSION, _cufft_type(spec), spec.inverse, sizes, *images)
-        self.needs = self._estimate() if is_portable else _library.try_plan(self.recipe)
+
+        def recipe(version: int, examples: int) -> bytes:
+            rows = examples * math.prod(spec.shape[: -len(spec.lengths)])
+            sizes = (list(spec.lengths), rows, len(self.block.data))
+            return record(version, _cufft_type(spec), spec.inverse, sizes, *images)
+
+        whole = recipe(VERSION, self.places.examples)
+        self.recipe = recipe(OPEN_VERSION, 1) if self.places.open else whole
+        self.needs = self._estimate() if is_portable else _library.try_plan(whole)
 
     def _alignments(self) -> list[int]:
         """What the callbacks need of each example of each buffer."""
@@ -116,11 +124,20 @@ class FusedCall:
         """Whether a buffer is a result, its place among those or the operands, and its bytes."""
         is_result = buffer in self.binding.results
         place = (self.binding.results if is_result else self.binding.operands).index(buffer)
-        size = math.prod(self.places.leading[buffer]) * self.places.pitches[buffer]
-        return is_result, place, size
+        examples = 1 if self.places.open else math.prod(self.places.leading[buffer])
+        return is_result, place, examples * self.places.pitches[buffer]
+
+    def _open_fields(self) -> tuple[Any, ...]:
+        if not self.places.open:
+            return ()
+        strides = [(at, self._array(buffer), level) for at, buffer, level in self.block.strides]
+        return partition.describe(self.binding, self.places), self.block.sizes, strides
 
     def lower(self, ctx: Any, operands: Sequence[Any]) -> Sequence[Any]:
         size, binding = self._scratch_bytes(), self.binding
+        axes: Shape = ()
+        if self.places.open and size > _LEAST_SCRATCH:  # It grows with the batch.
+            size, axes = size // self.places.examples + _LEAST_SCRATCH, self.places.open
         key, image = registry.publish(ctx, self.recipe)
         plan = record(
             key,
@@ -128,14 +145,15 @@ class FusedCall:
             (True, len(binding.results), size),
             [(offset, self._array(buffer)) for offset, buffer in self.block.slots],
             *(False if i is None else (True, self._array(i)) for i in (self.input, self.output)),
+            *self._open_fields(),
         )
         scratch = Buffer("scratch", Role.SCRATCH, (size,), np.dtype(np.uint8), initialised=False)
         dtypes = [binding.buffers[i].dtype for i in binding.operands]
         ctx = ctx.replace(
             avals_in=[a.update(dtype=d) for a, d in zip(ctx.avals_in, dtypes, strict=True)],
-            avals_out=[*ctx.avals_out, ShapedArray(scratch.shape, scratch.dtype)],
+            avals_out=[*ctx.avals_out, ShapedArray((*axes, size), scratch.dtype)],
         )
-        leading, pitches = (*self.places.leading, ()), (*self.places.pitches, size)
+        leading, pitches = (*self.places.leading, axes), (*self.places.pitches, size)
         return custom_call(
             ctx,
             list(map(_converted, operands, dtypes)),

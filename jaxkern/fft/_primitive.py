@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import threading
 import warnings
@@ -11,6 +12,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.interpreters import ad, mlir
 
 from jaxkern._arch import INTERPRETER_ARCH
@@ -21,9 +23,10 @@ from jaxkern._errors import CompileError, Error, ToolchainError
 from jaxkern._launch import program
 from jaxkern._target.device import Device
 from jaxkern._types import Shape
-from jaxkern.fft import _fused, _unfused
-from jaxkern.fft._callback import signature
+from jaxkern.fft import _fused, _splitting, _unfused
+from jaxkern.fft._callback import plain, signature
 from jaxkern.fft._library import Unfusable
+from jaxkern.fft._spec import Spec
 from jaxkern.fft._transform import Transform
 
 _lock = threading.Lock()
@@ -33,18 +36,23 @@ _warned: weakref.WeakKeyDictionary[object, set[str]] = weakref.WeakKeyDictionary
 def _lower(
     platform: str | None, ctx: Any, operands: Sequence[Any], transform: Transform, batch: Shape
 ) -> Sequence[Any]:
+    devices = 1 if transform.binding.returns_nothing else meshes.automatic_devices(ctx)
+    avoids_xla = _splitting.XLA_GATHERS and devices > 1 and any(size != 1 for size in batch)
+
     def unfused(target: Device) -> Sequence[Any]:
-        run = functools.partial(_unfused.run, transform, target, batch)
+        run = functools.partial(_unfused.run, transform, target, batch, avoids_xla)
         return mlir.lower_fun(run, multiple_results=True)(ctx, *operands)
 
     def fused(target: Device) -> Sequence[Any]:
         shapes = [aval.shape for aval in ctx.avals_in]
         is_portable = _is_export(ctx) or not target.is_local
-        return _fused.FusedCall(transform, shapes, batch, target, is_portable).lower(ctx, operands)
+        call = _fused.FusedCall(transform, shapes, batch, target, is_portable, devices)
+        return call.lower(ctx, operands)
 
     if transform.is_plain:
         try:
-            if platform == "cuda" and _gains(ctx, transform):
+            can_plan = platform == "cuda" and transform.target.is_local and not _is_export(ctx)
+            if can_plan and (avoids_xla or _gains(ctx, transform)):
                 return fused(transform.target)
         except (Unfusable, ToolchainError):
             pass  # There are no callbacks, so XLA's transform is all that was promised.
@@ -75,8 +83,7 @@ def _gains(ctx: Any, transform: Transform) -> bool:
     spec = transform.spec
     is_bare = not spec.inverse and spec.scale == 1 and spec.dtype == spec.input.dtype
     has_pass = not is_bare or spec.shape != spec.input.shape
-    can_plan = transform.target.is_local and not _is_export(ctx)
-    return has_pass and can_plan and not meshes.may_be_partitioned(ctx)
+    return has_pass and not meshes.may_be_partitioned(ctx)
 
 
 def _target(platform: str | None, transform: Transform) -> Device:
@@ -133,8 +140,34 @@ def _transpose(
 ) -> Sequence[jax.Array]:
     if not transform.is_plain:
         raise _no_rule(transform, "transposed", "deftranspose, or defvjp for reverse mode")
-    transposed = jax.linear_transpose(transform.spec.apply_transposably, operands[0].aval)
-    return transposed(ad.instantiate_zeros(cotangents[0]))
+    spec, cotangent = transform.spec, ad.instantiate_zeros(cotangents[0])
+    function: Any = spec.apply_transposably
+    if would_be_gathered(operands[0].aval):
+        name, norm = ("ifftn", "forward") if spec.inverse else ("fftn", "backward")
+        dtype = np.promote_types(spec.dtype, np.complex64)
+        unscaled = Spec(name, spec.lengths, dtype, spec.lengths, norm)
+        if spec == unscaled:  # Its matrix is symmetric.
+            return [by_rows(spec, transform.target, cotangent)]
+        rows = functools.partial(by_rows, unscaled, transform.target)
+        function = functools.partial(_splitting.through_complex, spec, rows)
+    return jax.linear_transpose(function, operands[0].aval)(cotangent)
+
+
+def would_be_gathered(aval: Any) -> bool:
+    """Whether XLA may split such an array over devices, but would not split its own FFT of it."""
+    if not _splitting.XLA_GATHERS or 0 in aval.shape:
+        return False
+    return meshes.automatic_size([aval]) > 1 and not any(aval.sharding.spec)
+
+
+def by_rows(spec: Spec, target: Device, x: jax.Array) -> jax.Array:
+    """A transform without callbacks, in which each axis that is not transformed is as if mapped."""
+    count = len(spec.lengths)
+    spec = dataclasses.replace(spec, shape=x.shape[-count:])
+    load = plain("a", Role.INPUT, jax.ShapeDtypeStruct(spec.shape, spec.dtype))
+    transform = Transform(spec, load, plain("result", Role.OUTPUT, spec.output), target, None)
+    with jax.named_scope(repr(transform)):
+        return fft_p.bind(x, transform=transform, batch=x.shape[:-count])[0]
 
 
 def _no_rule(transform: Transform, verb: str, rules: str) -> Error:

@@ -7,6 +7,7 @@ import struct
 from collections.abc import Sequence
 
 import jax
+import jax.numpy as jnp
 
 from jaxkern._arch import real_arch
 from jaxkern._arguments.binding import Buffer, Role, Slot
@@ -15,14 +16,14 @@ from jaxkern._launch.primitive import launch_p
 from jaxkern._target.device import Device
 from jaxkern._target.limits import Geometry
 from jaxkern._types import Shape
-from jaxkern.fft import _source
+from jaxkern.fft import _source, _splitting
 from jaxkern.fft._transform import Callback, Transform
 
 _THREADS = 256
 
 
 def run(
-    transform: Transform, target: Device, batch: Shape, *operands: jax.Array
+    transform: Transform, target: Device, batch: Shape, avoids_xla: bool, *operands: jax.Array
 ) -> Sequence[jax.Array]:
     """The primitive's results, with the callbacks compiled for `target`."""
     spec, load, store = transform.spec, transform.load, transform.store
@@ -31,13 +32,9 @@ def run(
     if load.function is None:
         (x,) = loaded
     else:  # What the examples share is loaded and transformed once.
-        sizes = zip(
-            *(value.shape[: len(batch)] for value in loaded), (1,) * len(batch), strict=True
-        )
-        (x,) = launch_p.bind(
-            *loaded, launch=launch(transform, load, target), batch=tuple(map(max, sizes))
-        )
-    y = spec.apply(x)
+        sizes = jnp.broadcast_shapes((1,) * len(batch), *(x.shape[: len(batch)] for x in loaded))
+        (x,) = launch_p.bind(*loaded, launch=launch(transform, load, target), batch=sizes)
+    y = _splitting.with_products(spec, x) if avoids_xla else spec.apply(x)
     if store.function is None:
         return [y]
     return launch_p.bind(*stored, y, launch=launch(transform, store, target), batch=batch)
