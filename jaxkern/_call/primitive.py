@@ -13,10 +13,11 @@ from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax.core import ShapedArray
 from jax.interpreters import batching, mlir
 
-from jaxkern._arguments.binding import Binding
+from jaxkern._arguments.binding import Binding, Role
 from jaxkern._call import meshes
 from jaxkern._call.layout import check_fits
 from jaxkern._types import Shape
@@ -80,10 +81,29 @@ def _jitted(primitive: Primitive, parameter: str) -> Callable[..., Sequence[jax.
     jitted = jax.jit(bind, static_argnames=(parameter, "batch"))
 
     def impl(*operands: jax.Array, **params: Any) -> Sequence[jax.Array]:
-        with jax.disable_jit(False):
-            return jitted(*operands, **params)
+        nans, infs = jax.debug_nans.value, jax.debug_infs.value
+        # On finding one, JAX would run `bind` again without jit, and so come back here.
+        with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+            results = jitted(*operands, **params)
+        if nans or infs:
+            _check_numbers(params[parameter], results, nans, infs)
+        return results
 
     return impl
+
+
+def _check_numbers(static: Any, results: Sequence[jax.Array], nans: bool, infs: bool) -> None:
+    """What `jax.debug_nans` and `jax.debug_infs` ask for. Scratch may hold anything."""
+    buffers = [static.binding.buffers[i] for i in static.binding.results]
+    tests = {"nan": (nans, np.isnan), "inf": (infs, np.isinf)}
+    for buffer, result in zip(buffers, results, strict=True):
+        if buffer.role is Role.OUTPUT and jnp.issubdtype(result.dtype, jnp.inexact):
+            parts = [np.asarray(shard.data) for shard in result.addressable_shards]
+            for kind, (is_wanted, test) in tests.items():
+                if is_wanted and any(test(part).any() for part in parts):
+                    raise FloatingPointError(
+                        f"invalid value ({kind}) encountered in {static}, in `{buffer.name}`"
+                    )
 
 
 def _abstract_eval(

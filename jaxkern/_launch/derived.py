@@ -131,6 +131,8 @@ def _request(launch: Launch, target: Device, steps: tuple[Step, ...]) -> Derivat
     assert own.ptx is not None
     scalars = tuple(
         TracedScalar(each.parameter, _dtype(binding, each.buffer), each.dtype, each.offset)
+        if each.start is None
+        else TracedScalar(each.parameter, each.dtype, each.dtype, each.offset, each.start)
         for each in binding.scalars
     )
     facts = _facts(launch, [variable.symbol for variable in own.variables])
