@@ -19,7 +19,16 @@ from jaxkern._ptx.ir import Instruction, Register
 
 
 class Adjoints:
-    def __init__(self, own: Shadows, outputs: Sequence[str], exits: list[If], code: Code) -> None:
+    """Other launches add to the shadows of `summed` too, so none of their places is our own."""
+
+    def __init__(
+        self,
+        own: Shadows,
+        outputs: Sequence[str],
+        exits: list[If],
+        code: Code,
+        summed: Sequence[str] = (),
+    ) -> None:
         self.shadows, self.outputs, self.exits, self.code = own, outputs, exits, code
         self.activity, self.threads = own.activity, own.activity.threads
         accesses = self.threads.accesses
@@ -34,7 +43,8 @@ class Adjoints:
             for name in outputs
             if name not in own.activity.inputs and not any(map(tree.loads, accesses[name]))
         }
-        self.covered = set(filter(self._is_covered, self.sources))
+        self.unshared = self.sources.difference(summed)
+        self.covered = set(filter(self._is_covered, self.unshared))
 
     def _is_covered(self, name: str) -> bool:
         """Whether the loads read each byte just once, so that the shadow need not start as zero."""
@@ -64,7 +74,7 @@ class Adjoints:
         filled = [value or number(0, run.bits) for value in values]
         if not any(values) and name not in self.covered:
             return
-        if name in self.sources and self._is_sole(load):
+        if name in self.unshared and self._is_sole(load):
             shadows.store(code, run, filled)
         elif name not in self.sources and self.threads.is_private(load):
             pairs = zip(shadows.load(code, run), filled, strict=True)

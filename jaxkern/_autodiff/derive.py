@@ -34,7 +34,8 @@ class Step(NamedTuple):
     """What is made of a function, whose operands and results the two tuples count.
 
     - "forward" takes the tangents of `inputs` too, and gives those of `outputs`.
-    - "reverse" takes the cotangents of `outputs` too, and gives those of `inputs`.
+    - "reverse" takes the cotangents of `outputs` too, and gives those of `inputs`. Those of
+      `summed` are only added to, where the kernel allows, so that examples can share them.
     - "record" also gives a log of `words` for each thread, and a flag. "replay" takes the two.
     - "seeded" settles each `jk.slope` of the numbers in `inputs`.
     """
@@ -43,6 +44,7 @@ class Step(NamedTuple):
     inputs: tuple[int, ...] = ()
     outputs: tuple[int, ...] = ()
     words: int = 0
+    summed: tuple[int, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,6 +77,7 @@ class Derived(NamedTuple):
     buffers: list[Memory]
     copies: dict[str, int]
     shared: int
+    sums: list[str]
     operands: tuple[str, ...]
     results: tuple[str, ...]
 
@@ -158,7 +161,8 @@ def _routine(request: Derivation) -> Routine:
     mark = f"'{len(request.steps)}"
     if step.mode == "forward":
         return simplify(forward.forward(routine, inputs, outputs, mark))
-    return simplify(reverse.reverse(routine, inputs, outputs, mark, request.tape))
+    summed = [routine.operands[index] for index in step.summed]
+    return simplify(reverse.reverse(routine, inputs, outputs, mark, request.tape, summed))
 
 
 def _located(module: ir.Module, request: Derivation) -> ir.Module:

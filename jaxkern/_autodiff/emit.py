@@ -32,6 +32,7 @@ class Emitted(NamedTuple):
     buffers: list[Memory]
     copies: dict[str, int]  # The buffer is so many of the memory, whose sum it stands for.
     shared: int  # dynamic
+    sums: list[str]  # the buffers that start as zeros, and are only added to atomically
 
 
 def emit(
@@ -70,7 +71,8 @@ def emit(
     called = {library.symbol(*each) for each in flat.functions}
     module = inline(module, entry.name, called)
     module = module.with_items(x for x in module.items if getattr(x, "name", "") not in called)
-    return Emitted(module, places.buffers, places.copies, places.shared)
+    sums = [memory.name for memory in places.buffers if places.is_only_summed(memory)]
+    return Emitted(module, places.buffers, places.copies, places.shared, sums)
 
 
 def _internal(item: ir.Function | ir.Variable) -> ir.Item:
@@ -122,11 +124,15 @@ class _Places(Copier):
             64, "mad.lo.s64", code.op(64, "and.b64", block, copies - 1), memory.size, base
         )
 
+    def is_only_summed(self, memory: Memory) -> bool:
+        if not (memory.is_kept and memory.start is Start.ZERO):
+            return False
+        return all(x.opcode == "red" and is_sum(x) for x in self.threads.accesses[memory.name])
+
     def _count_copies(self, memory: Memory) -> int:
         """A power of two. Each copy keeps the alignment of its widest access."""
         accesses = self.threads.accesses[memory.name]
-        only_sums = all(each.opcode == "red" and is_sum(each) for each in accesses)
-        if not (only_sums and accesses and memory.is_kept and memory.start is Start.ZERO):
+        if not (accesses and self.is_only_summed(memory)):
             return 1
         if memory.size % max(map(size_of, accesses)):
             return 1

@@ -35,14 +35,19 @@ from jaxkern._ptx.opcodes import Effect
 
 
 def reverse(
-    routine: Routine, inputs: Sequence[str], outputs: Sequence[str], mark: str, asked: int | None
+    routine: Routine,
+    inputs: Sequence[str],
+    outputs: Sequence[str],
+    mark: str,
+    asked: int | None,
+    summed: Sequence[str] = (),
 ) -> Routine:
     """The routine that takes the cotangents of `outputs` too, and gives those of `inputs`."""
     met = meetings.arrange(routine)
     activity = Activity(met.threads, inputs)
     activity.check(outputs)
     own, ahead = Shadows(activity, mark), _ForwardSweep(met)
-    adjoints = Adjoints(own, outputs, met.exits, ahead.code)
+    adjoints = Adjoints(own, outputs, met.exits, ahead.code, summed)
     added = adjoints.memories()
     _clear(ahead.code, list(added.values()), routine.block)
     _sweep(ahead, _ReverseSweep(ahead, adjoints), [], met.threads.routine.body)
