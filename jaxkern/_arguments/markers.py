@@ -13,8 +13,12 @@ import numpy as np
 from jaxkern._arguments.arrays import describe, is_array, static_shape, unwrapped
 from jaxkern._errors import ArgumentError
 
+# Every eager launch makes its markers anew. So they are not frozen, which takes thrice the time,
+# and `out` knows JAX's concrete arrays by their types.
+_concrete: set[type] = set()
 
-@dataclass(frozen=True, eq=False)
+
+@dataclass(eq=False, slots=True)
 class Out:
     """An array that the kernel writes. A `dtype` of None stands for the pointer's."""
 
@@ -24,14 +28,14 @@ class Out:
     returned: bool
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class InOut:
     """An output that starts as `array`."""
 
     array: Any
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False, slots=True)
 class Const:
     """An input that the kernel promises not to write."""
 
@@ -53,6 +57,10 @@ def out(like: Any, dtype: Any = None, *, fill: Any = None) -> Out:
     The dtype is `dtype`, else that of `like`, else the type that the parameter points to.
     The output is uninitialised unless `fill` is given.
     """
+    if type(like) in _concrete and dtype is None and fill is None:
+        aval = like.aval
+        return Out(aval.shape, aval.dtype, None, True)
+    _note(like)
     return Out(*_shape_and_dtype("jk.out", like, dtype), unwrapped(fill), returned=True)
 
 
@@ -84,6 +92,8 @@ def tensor_map(buffer: Any, box: int | Sequence[int], *, swizzle: int | None = N
 
 
 def _array(caller: str, x: Any) -> Any:
+    if type(x) in _concrete:
+        return x
     x = unwrapped(x)
     if isinstance(x, jax.Ref):
         raise ArgumentError(
@@ -93,7 +103,13 @@ def _array(caller: str, x: Any) -> Any:
         )
     if not is_array(x):
         raise ArgumentError(f"{caller} takes a JAX or NumPy array, but got {describe(x)}.")
+    _note(x)
     return x
+
+
+def _note(x: Any) -> None:
+    if isinstance(x, jax.Array) and not isinstance(x, jax.core.Tracer):
+        _concrete.add(type(x))
 
 
 def _shape_and_dtype(caller: str, like: Any, dtype: Any) -> tuple[tuple[int, ...], Any]:

@@ -54,7 +54,7 @@ _DTYPES = {spelling: dtype for dtype, spelling in _SPELLINGS.items()} | {
     "cutlass::float_e4m3_t": "float8_e4m3fn",
     "cutlass::float_e5m2_t": "float8_e5m2",
 }
-_COMPLEX = r"(?:cuda::std|thrust|c10|cutlass)(?:::\w+)*::complex<(float|double)>"
+_COMPLEX = r"(?:cuda::std|std|thrust|c10|cutlass)(?:::\w+)*::complex<(float|double)>"
 _LANES = {
     "char": "signed char",
     "uchar": "unsigned char",

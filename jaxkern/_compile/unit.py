@@ -24,6 +24,7 @@ from jaxkern._compile.source import (
 from jaxkern._errors import ArgumentError, CompileError, MissingFileError
 from jaxkern._source import files
 from jaxkern._source.declarations import Declaration
+from jaxkern._source.disk import Disk, is_resource
 from jaxkern._source.heads import Head
 from jaxkern._source.scan import Scan
 from jaxkern._source.tokens import split
@@ -50,25 +51,27 @@ def from_text(text: object, *, origin: PythonLine | None = None, **settings: obj
         raise ArgumentError(
             f"{text!r} is a file's name, not CUDA C++. Use Module.from_file or jk.load."
         )
-    return _unit(lambda: _source_text(text, "The text"), None, origin, **settings)
+    return _unit(lambda: _source_text(text, "The text"), None, origin, Disk(), **settings)
 
 
 def from_file(path: object, **settings: object) -> SourceUnit:
     """The unit of a file. It and its headers are read now."""
+    disk = Disk()
+    path = disk.mount(path) if is_resource(path) else path
     if not isinstance(path, str | os.PathLike):
         raise ArgumentError(f"The path must be a str or a Path, got {type(path).__name__}.")
     full = os.path.abspath(os.path.expanduser(os.fsdecode(path)))
-    if not os.path.isfile(full):
-        problem = "is a folder" if os.path.isdir(full) else "does not exist"
+    if not disk.find(full):
+        problem = "is a folder" if disk.is_folder(full) else "does not exist"
         raise MissingFileError(f"{full:.300} {problem}. Give the path of a .cu or .cuh file.")
-    return _unit(lambda: _source_text(_read(full), full), full, None, **settings)
+    return _unit(lambda: _source_text(_read(full, disk), full), full, None, disk, **settings)
 
 
-def _read(path: str) -> str:
-    with contextlib.suppress(OSError), open(path, "rb") as stream:
+def _read(path: str, disk: Disk) -> str:
+    with contextlib.suppress(OSError), disk.open(path) as stream:
         if kind := _BINARIES.get(stream.read(4)):
             raise CompileError(f"{path} is {kind}, not CUDA C++.\n  {_FOR_LOAD}")
-    return files.read(path)
+    return files.read(path, disk)
 
 
 def _source_text(text: str, label: str) -> str:
@@ -81,6 +84,7 @@ def _unit(
     read: Callable[[], str],
     path: str | None,
     origin: PythonLine | None,
+    disk: Disk,
     defines: object = None,
     options: object = (),
     include_dirs: object = (),
@@ -88,12 +92,16 @@ def _unit(
 ) -> SourceUnit:
     macros, texts = checked_macros(defines), checked_headers(headers)
     words = checked_strings("options", options)
+    if is_resource(include_dirs):
+        include_dirs = [include_dirs]
+    if isinstance(include_dirs, list | tuple):
+        include_dirs = [disk.mount(each) if is_resource(each) else each for each in include_dirs]
     given = checked_strings("include_dirs", include_dirs)
     folders = [os.path.abspath(os.path.expanduser(folder)) for folder in given]
 
     def make() -> Source:
         flags = translate(words)
-        tree = files.Tree(read(), path, [*folders, *flags.folders], texts)
+        tree = files.Tree(read(), path, [*folders, *flags.folders], texts, disk)
         flags = tile.with_dialect(flags, tree.reach([tree.main]))
         return Source(tree, flags, flags.macros | macros, origin)
 
