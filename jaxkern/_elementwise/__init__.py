@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import jax
+
 from jaxkern._arguments.arrays import describe
 from jaxkern._errors import ArgumentError
 from jaxkern._kernel import DeviceFunction, Kernel
 from jaxkern._op.op import Op
 
 
-def elementwise(function: DeviceFunction) -> Op:
+def elementwise(function: DeviceFunction) -> Op[..., jax.Array]:
     """An op that applies a `__device__` function of scalars to arrays, as a `jax.numpy` one does.
 
     It broadcasts its arguments and promotes their dtypes. Its derivatives are derived from its
@@ -18,7 +20,7 @@ def elementwise(function: DeviceFunction) -> Op:
     from jaxkern._elementwise.function import make_op
 
     if isinstance(function, DeviceFunction) and isinstance(function._function, SourceFunction):
-        return make_op(function._function)
+        return make_op(function)
     got = (
         f"the kernel {function._function.name}"
         if isinstance(function, Kernel)

@@ -20,43 +20,58 @@ from jaxkern._elementwise import integers, kernel, numbers
 from jaxkern._elementwise.instance import Instance, head_of
 from jaxkern._elementwise.primitive import Task, jvp
 from jaxkern._errors import ArgumentError, CompileError
-from jaxkern._op.op import Op, op
+from jaxkern._kernel import DeviceFunction
+from jaxkern._op.definition import Definition
+from jaxkern._op.derivatives import Rules
+from jaxkern._op.op import Op
 from jaxkern._target import options
 from jaxkern._target.device import device
 
 
-def make_op(function: SourceFunction) -> Op:
-    """The op that maps `function` over its broadcast arguments."""
-    if function.head is None:
-        function.prototype(device().arch)  # It raises, and lists the overloads.
-    if function.head is None or any(slot.is_pack for slot in function.head.slots):
-        raise ArgumentError(
-            f"jk.elementwise needs one fixed list of parameters, which {function.name} lacks.\n"
-            "  Wrap it in a function that has one."
-        )
-    signature = _signature(function)
+def make_op(device_function: DeviceFunction) -> Op[..., jax.Array]:
+    """The op that maps the function over its broadcast arguments."""
+    mapped = Mapped(device_function)
+    # As the op's own rule, it still serves forward mode once the user has added `defvjp`.
+    rules = Rules(jvp=mapped.jvp, jvp_zeros=True)
+    return Op(
+        Definition(mapped, mapped.__name__, mapped.__signature__, (), (), rules, takes_arrays=True)
+    )
 
-    def prepared(args: Sequence[Any]) -> tuple[Task, list[jax.Array]]:
-        arrays = _arrays(function.name, signature, args)
-        instance, operands = numbers.with_whole(_instance(function, arrays), arrays, args)
-        return Task(instance, options.capture()), operands
 
-    def value(*args: Any) -> jax.Array:
-        task, operands = prepared(args)
+class Mapped:
+    """The op's function. It is no closure, so that it can be pickled."""
+
+    def __init__(self, device_function: DeviceFunction) -> None:
+        function = device_function._function
+        assert isinstance(function, SourceFunction)
+        if function.head is None:
+            function.prototype(device().arch)  # It raises, and lists the overloads.
+        if function.head is None or any(slot.is_pack for slot in function.head.slots):
+            raise ArgumentError(
+                f"jk.elementwise needs one fixed list of parameters, which {function.name} lacks.\n"
+                "  Wrap it in a function that has one."
+            )
+        self._device_function, self._function = device_function, function
+        self.__name__ = self.__qualname__ = function.name.rpartition("::")[2]
+        self.__doc__ = f"The device function {function.name}, applied to each element."
+        self.__signature__ = _signature(function)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Mapped, (self._device_function,)
+
+    def __call__(self, *args: Any) -> jax.Array:
+        task, operands = self._prepared(args)
         return task(operands)[0]
 
-    # As the op's own rule, it still serves forward mode once the user has added `defvjp`.
-    def rule(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[jax.Array, Any]:
-        task, operands = prepared(primals)
+    def jvp(self, primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[jax.Array, Any]:
+        task, operands = self._prepared(primals)
         values, pushed = jvp(operands, tangents[: len(operands)], task)
         return values[0], pushed and pushed[0]
 
-    value.__name__ = value.__qualname__ = function.name.rpartition("::")[2]
-    value.__doc__ = f"The device function {function.name}, applied to each element."
-    value.__signature__ = signature  # type: ignore[attr-defined]
-    result = op(value)
-    result.defjvp(rule, symbolic_zeros=True)
-    return result
+    def _prepared(self, args: Sequence[Any]) -> tuple[Task, list[jax.Array]]:
+        arrays = _arrays(self._function.name, self.__signature__, args)
+        instance, operands = numbers.with_whole(_instance(self._function, arrays), arrays, args)
+        return Task(instance, options.capture()), operands
 
 
 def _signature(function: SourceFunction) -> inspect.Signature:

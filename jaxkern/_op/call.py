@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 import inspect
 from collections.abc import Callable, Sequence
@@ -10,11 +11,15 @@ from typing import Any
 import jax
 
 from jaxkern._arguments import rounding
+from jaxkern._arguments.arrays import unwrapped
 from jaxkern._errors import ArgumentError
 from jaxkern._launch import origins
 from jaxkern._launch.origins import Origin
 from jaxkern._op.whole import is_whole
 from jaxkern._target import options
+
+# Whether the rows have been cut into a chunk for each device, which an op inside must not do again.
+_in_chunk = jax.make_user_context(default_value=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -72,6 +77,13 @@ class OpCall:
             self.dynamic[path[0].idx].name + jax.tree_util.keystr(path[1:]) for path, _ in paths
         ]
         self._options, self._rounding = options.capture(), rounding.capture()
+        self.is_chunk: bool = _in_chunk.value
+
+    def on_chunk(self) -> OpCall:
+        """The same call, on one of the chunks that its rows have been cut into."""
+        other = copy.copy(self)
+        other.is_chunk = True
+        return other
 
     def restored(self, leaves: Sequence[Any]) -> list[Any]:
         """The leaves, with the numbers that were kept out of the trace back in their places."""
@@ -130,13 +142,34 @@ class OpCall:
         return self._run(function, rule, args, kwargs)
 
     def _run(self, function: Callable[..., Any], rule: str | None, args: Any, kwargs: Any) -> Any:
-        with self._options(), self._rounding(), origins.inside(Origin(self.name, rule)):
+        origin = Origin(self.name, rule)
+        with self._options(), self._rounding(), _in_chunk(self.is_chunk), origins.inside(origin):
             return function(*args, **kwargs)
 
 
 def traced(arguments: Sequence[Argument]) -> tuple[Any, ...]:
     """The arguments that are not static, with None for the omitted ones."""
     return tuple(None if a.omitted else a.value for a in arguments if not a.static)
+
+
+def as_arrays(arguments: Sequence[Argument]) -> list[Argument] | None:
+    """The arguments with an array for each object that has `__jax_array__`, if any has."""
+    if not any(map(is_array_like, jax.tree.leaves(traced(arguments), is_leaf=is_array_like))):
+        return None
+    return [
+        a if a.static or a.omitted else dataclasses.replace(a, value=_unwrapped(a.value))
+        for a in arguments
+    ]
+
+
+def is_array_like(value: Any) -> bool:
+    """Whether it is no array, but `jax.numpy` takes it for one."""
+    has_method = getattr(type(value), "__jax_array__", None) is not None
+    return has_method and not isinstance(value, jax.Array | jax.Ref)
+
+
+def _unwrapped(tree: Any) -> Any:
+    return jax.tree.map(unwrapped, tree, is_leaf=is_array_like)
 
 
 def _mismatch(function: Callable[..., Any], args: Any, kwargs: Any) -> str | None:

@@ -72,6 +72,7 @@ def _check(
         checker = _Checker(definition, call, [jnp.asarray(x) for x in leaves], tolerance)
         checker.values()
         checker.vmap()
+        checker.rows()
         for index in checker.differentiable():
             if derived:
                 checker.against_derived(index)
@@ -111,6 +112,22 @@ class _Checker:
             mapped = jax.jit(jax.vmap(self._op))(_stack(self.leaves, other))
             looped = _stack(self.outs, self._op(other))
             self._compare_outputs("differs under vmap from a loop", mapped, looped)
+
+    def rows(self) -> None:
+        """Checks `batch_argnames`: a row comes out the same when other rows are put before it."""
+        batched = self.definition.batched(self.call)
+        if not any(batched):
+            return
+        more = [
+            jnp.concatenate([x * 0.75 if is_inexact(x) else x, x]) if b else x
+            for x, b in zip(self.leaves, batched, strict=True)
+        ]
+        try:
+            self.jitted.trace(more)
+        except Exception:  # An op that refuses more rows is not given them.
+            return
+        claim = "changes with the rows around it, which batch_argnames promises it does not"
+        self._compare_outputs(claim, [x[len(x) // 2 :] for x in self._op(more)], self.outs)
 
     def differentiable(self) -> list[int]:
         """The leaves to check in. A number that is kept whole is a constant."""

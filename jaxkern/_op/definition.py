@@ -11,14 +11,17 @@ from collections.abc import Iterable
 from typing import Any, NoReturn
 
 import jax
+import jax.numpy as jnp
 
 from jaxkern._call.meshes import make_varying
-from jaxkern._errors import Error
 from jaxkern._op import call as calls
 from jaxkern._op.call import Argument, OpCall
 from jaxkern._op.derivatives import Operation, Rules, UserFunction
-from jaxkern._op.leaves import Leaves
-from jaxkern._op.partition import over_rows
+from jaxkern._op.form import closed_over_error, is_native
+from jaxkern._op.leaves import Leaves, is_ref
+from jaxkern._op.merging import mergeable
+from jaxkern._op.partition import Rows
+from jaxkern._op.staging import is_eager
 from jaxkern._target import options
 
 
@@ -32,6 +35,15 @@ class Definition:
     static_argnames: tuple[str, ...]
     batch_argnames: tuple[str, ...]
     rules: Rules
+    takes_arrays: bool = False  # and no pytrees
+
+    def fields(self) -> dict[str, Any]:
+        """What a pickle holds. Later releases must read it, so it names no class of ours."""
+        return {**vars(self), "rules": dict(vars(self.rules))}
+
+    @classmethod
+    def from_fields(cls, fields: dict[str, Any]) -> Definition:
+        return cls(**{**fields, "rules": Rules(**fields["rules"])})
 
     def functions(self) -> list[UserFunction | None]:
         """All that the user supplied."""
@@ -50,26 +62,68 @@ class Definition:
         return calls.bind(self.name, self.signature, self.static_argnames, args, kwargs)
 
     def trace(self, args: Any, kwargs: Any) -> Any:
-        """Applies the op to traced arguments."""
+        """Applies the op to traced arguments.
+
+        Its function gets an object such as a Flax `Param` as it is. If it cannot use that, it gets
+        the array that `jax.numpy` would take it for.
+        """
         arguments = self.bind(args, kwargs)
+        arrays = calls.as_arrays(arguments)
+        if arrays and not self.takes_arrays:
+            with contextlib.suppress(AttributeError, TypeError):
+                return self._apply_to(arguments)
+        return self._apply_to(arrays or arguments)
+
+    def _apply_to(self, arguments: list[Argument]) -> Any:
         leaves = jax.tree.leaves(calls.traced(arguments))
+        if is_eager():  # `jax.jit` has not made arrays of them.
+            leaves = [x if is_ref(x) else jnp.asarray(x) for x in leaves]
         return self.apply(OpCall(self.name, arguments), leaves)
 
     def apply(self, call: OpCall, leaves: Leaves) -> Any:
         """Applies the op to the traced leaves of a call."""
-        return over_rows(functools.partial(self._on_shard, call), leaves, call, self.batch_argnames)
+        batched = self.batched(call)
+        if not any(batched):
+            return self._on_shard(call, leaves)
+        rows = Rows(self._on_shard, call, batched)
+        is_final = call.is_chunk or is_eager() or any(map(is_ref, leaves))
+        return (
+            rows(leaves) if is_final or hold_tracers(self.functions()) else mergeable(rows, leaves)
+        )
+
+    def batched(self, call: OpCall) -> list[bool]:
+        """Which leaves of the call are in `batch_argnames`."""
+        owners = [call.dynamic[owner] for owner in call.owners]
+        return [not {a.name, a.parameter}.isdisjoint(self.batch_argnames) for a in owners]
 
     def _on_shard(self, call: OpCall, leaves: Leaves) -> Any:
-        if not self.rules:
+        rules = self.rules
+        if not rules:
             return call.body(self.function, call.unflatten(call.restored(leaves)))
-        if self.rules.reference and options.current().use_reference:
-            return call.like_body(
-                self.rules.reference, "reference", call.unflatten(call.restored(leaves))
-            )
-        leaves = make_varying(leaves)
-        operation = Operation(self.function, self.rules, call, leaves)
-        closed_over = _constant(operation.body.take_tracers(), self.name)
-        return operation.outputs.tree.unflatten(operation([*leaves, *closed_over]))
+        if rules.reference and (
+            options.current().use_reference or (is_eager() and not is_native())
+        ):
+            return self._reference(call, leaves)
+        arrays = iter(make_varying([x for x in leaves if not is_ref(x)]))
+        leaves = [x if is_ref(x) else next(arrays) for x in leaves]
+        operation = Operation(self.function, rules, call, leaves)
+        if operation.holds_refs and (rules.reference or rules.transposes):
+            return self._with_refs(call, leaves)
+        closed_over = _constant(operation.body.take_tracers() if operation.body else [], self.name)
+        outs = operation([*leaves, *closed_over])
+        return operation.outputs.tree.unflatten(outs)
+
+    def _with_refs(self, call: OpCall, leaves: Leaves) -> Any:
+        """A derivative from the reference or a transpose would run it again, and write twice."""
+        if self.rules.reference and not is_native():
+            return self._reference(call, leaves)
+        rules = dataclasses.replace(self.rules, reference=None, transposes={})
+        return dataclasses.replace(self, rules=rules)._on_shard(call, leaves)
+
+    def _reference(self, call: OpCall, leaves: Leaves) -> Any:
+        assert self.rules.reference
+        values = call.unflatten(call.restored(leaves))
+        return call.like_body(self.rules.reference, "reference", values)
 
 
 def hold_tracers(functions: Iterable[Any]) -> bool:
@@ -97,12 +151,8 @@ def _constant(closed_over: Leaves, name: str) -> Leaves:
     """Refuses to differentiate in values that the op's rules know nothing of."""
 
     def refuse(*_: Any) -> NoReturn:
-        raise Error(
-            f"op `{name}` is differentiated with respect to a value that it closes over, "
-            "but its rules cover only its arguments.\n"
-            "  Pass the value as an argument, or apply jax.lax.stop_gradient to it."
-        )
+        raise closed_over_error(name)
 
     identity = jax.custom_jvp(lambda xs: xs)
     identity.defjvp(refuse)
-    return identity(closed_over) if closed_over else []
+    return [x if is_ref(x) else identity(x) for x in closed_over]

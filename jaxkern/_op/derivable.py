@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-from jax.extend import core
 
 from jaxkern._launch.derivatives import derivative_p
 from jaxkern._op.leaves import Leaves
+from jaxkern._op.staging import primitives
 
 _CHOSEN = ("custom_jvp_call", "custom_vjp_call", "stop_gradient")
 
@@ -27,7 +26,7 @@ def is_derived(function: Callable[[jax.Array], Leaves], x: jax.Array) -> bool:
         traced = jax.jit(both_modes).trace(x)
     except Exception:  # JAX has no one class for a function that it cannot differentiate.
         return False
-    if derivative_p.name not in _primitives(traced.jaxpr.jaxpr):
+    if derivative_p.name not in primitives(traced.jaxpr.jaxpr):
         return False
     # A tape that overflows has printed its own message, and makes the whole gradient NaN.
     return not jnp.isnan(traced.lower().compile()(x)[1]).all()
@@ -35,11 +34,4 @@ def is_derived(function: Callable[[jax.Array], Leaves], x: jax.Array) -> bool:
 
 def has_chosen_derivative(function: Callable[[jax.Array], Leaves], x: jax.Array) -> bool:
     """Whether a part of it has a rule or stops the gradient, and so may be a surrogate."""
-    return any(name.startswith(_CHOSEN) for name in _primitives(jax.make_jaxpr(function)(x).jaxpr))
-
-
-def _primitives(jaxpr: Any) -> Iterator[str]:
-    for equation in jaxpr.eqns:
-        yield equation.primitive.name
-        for inner in core.jaxprs_in_params(equation.params):
-            yield from _primitives(inner)
+    return any(name.startswith(_CHOSEN) for name in primitives(jax.make_jaxpr(function)(x).jaxpr))

@@ -14,12 +14,12 @@ from jaxkern._errors import ArgumentError, Error
 from jaxkern._launch.origins import Origin
 from jaxkern._op.call import OpCall
 from jaxkern._op.form import LinearForm, SlotFunction
-from jaxkern._op.identities import either, tied
+from jaxkern._op.identities import cut, either, tied
 from jaxkern._op.leaves import (
     Leaves,
-    Staged,
     instantiate,
     is_inexact,
+    is_ref,
     present,
     pull,
     push,
@@ -27,6 +27,7 @@ from jaxkern._op.leaves import (
     tangent_avals,
     transpose,
 )
+from jaxkern._op.staging import Staged, axis_effects, is_eager, quietly
 from jaxkern._op.structure import Structure, describe, pair
 
 UserFunction = Callable[..., Any]
@@ -53,17 +54,26 @@ class Operation:
 
     Methods take flat operands: the leaves of the arguments, then the traced values that the
     function closes over.
+
+    Under `jax.disable_jit` nothing is traced, and there is no `body`. Whichever of the function and
+    its rules runs first then tells what the `outputs` are.
     """
+
+    outputs: Structure
 
     def __init__(self, function: UserFunction, rules: Rules, call: OpCall, leaves: Leaves) -> None:
         self.rules, self.call = rules, call
         self.inputs = Structure(call.tree, [jax.typeof(x) for x in leaves], call.leaf_names)
-        self.body = Staged(
-            lambda xs: call.body(function, self._arguments(xs)), leaves, call.leaf_names, call.name
-        )
-        self.outputs = Structure.of(self.body.tree, self.body.avals, "output")
+        self._function = function
+        self.body = None
+        self.holds_refs = any(map(is_ref, leaves))
+        if not is_eager():
+            self.body = Staged(self._run, leaves, call.leaf_names, call.name)
+            self.holds_refs = self.body.holds_refs
 
     def __call__(self, operands: Leaves) -> Leaves:
+        if self.rules.fwd and self.holds_refs:
+            return self._with_refs(operands)
         if not (self.rules.fwd or self.rules.jvp):
             return self._value(operands)
 
@@ -87,23 +97,54 @@ class Operation:
         )
         return lambda *xs: guarded(*xs)
 
+    def _with_refs(self, operands: Leaves) -> Leaves:
+        """Only JAX's own `custom_vjp` keeps a Ref for the backward pass, without symbolic zeros."""
+
+        def fwd(*xs: Any) -> tuple[Leaves, Any]:
+            outs, residuals, rule = self._fwd(list(xs), [is_inexact(x) for x in xs])
+            return tied(outs, list(xs)), jax.tree_util.Partial(rule, residuals)
+
+        def bwd(rule: UserFunction, cts: Leaves) -> tuple[Any, ...]:
+            return tuple(_padded(rule(cts), count))
+
+        count = len(operands)
+        wrapped = jax.custom_vjp(lambda *xs: tied(self._body(list(xs)), list(xs)))
+        wrapped.defvjp(fwd, bwd)
+        return wrapped(*operands)
+
+    def _body(self, operands: Leaves) -> Leaves:
+        return self.body(operands) if self.body else self._run(operands)
+
+    def _run(self, operands: Leaves) -> Leaves:
+        result = self.call.body(self._function, self._arguments(operands))
+        return self._values(result, Origin(self.call.name))
+
+    def _values(self, result: Any, origin: Origin) -> Leaves:
+        """The leaves of the op's value, as one of the user's functions gave it."""
+        if not hasattr(self, "outputs"):
+            leaves, tree = jax.tree.flatten(result)
+            self.outputs = Structure.of(tree, [jax.typeof(x) for x in leaves], "output")
+            return leaves
+        return self.outputs.values(result, origin)
+
     # The value, which is all that an op with only transposes or a reference needs.
 
     def _value(self, operands: Leaves) -> Leaves:
         if not (self.rules.transposes or self.rules.reference):
-            return self.body.flat(operands)
+            return self._body(operands)
         argnums = sorted(self.rules.transposes)
         masks = [self._linear_leaves(argnum, len(operands)) for argnum in argnums]
         form = LinearForm(
             self.call.name,
-            self._linear_functions(self.body.flat, self._transpose_rule, argnums, masks),
+            self._linear_functions(self._body, self._transpose_rule, argnums, masks),
             self.rules.reference
             and self._linear_functions(self._reference, self._transpose_reference, argnums, masks),
-            frozenset(self.body.effects),
         )
         slots = [[x if m else None for x, m in zip(operands, mask, strict=True)] for mask in masks]
         fixed = [None if any(ms) else x for x, *ms in zip(operands, *masks, strict=True)]
-        return form(fixed, [[], *slots], 0, list(self.outputs.avals))
+        if self.body is None:
+            return form.given(self._body(cut(operands)), fixed, [[], *slots], 0)
+        return form.traced(self.body, operands, fixed, [[], *slots], 0, list(self.outputs.avals))
 
     def _linear_leaves(self, argnum: int, count: int) -> list[bool]:
         if argnum >= len(self.call.dynamic):
@@ -150,7 +191,7 @@ class Operation:
         return _padded(scatter(found, mine), len(operands))
 
     def _transpose_reference(self, _: int, operands: Leaves, avals: Leaves, cts: Leaves) -> Leaves:
-        return pull(self._reference, instantiate(operands, avals), avals, cts)
+        return pull(quietly(self._reference), instantiate(operands, avals), avals, cts)
 
     def _reference(self, operands: Leaves) -> Leaves:
         assert self.rules.reference
@@ -170,11 +211,18 @@ class Operation:
 
     def _jvp_alone(self, operands: Leaves, tangents: Leaves) -> tuple[Leaves, Leaves]:
         """Runs the JVP rule in the open, where reverse mode can transpose it."""
-        count, mask = len(operands), [tangent is not None for tangent in tangents]
-        leaves = [*operands, *present(tangents)]
-        staged = Staged(lambda xs: self._jvp_rule(xs[:count], scatter(xs[count:], mask)), leaves)
-        outs, pushed = staged([*leaves, *staged.take_tracers()])
-        if any(staged.reads(len(outs))[count:]):
+        if self.body is None:
+            outs, pushed = self._jvp_rule(operands, tangents)
+            reads_tangents = any(isinstance(out, jax.core.Tracer) for out in outs)
+        else:
+            count, mask = len(operands), [tangent is not None for tangent in tangents]
+            leaves = [*operands, *present(tangents)]
+            staged = Staged(
+                lambda xs: self._jvp_rule(xs[:count], scatter(xs[count:], mask)), leaves
+            )
+            outs, pushed = staged([*leaves, *staged.take_tracers()])
+            reads_tangents = any(staged.reads(len(outs))[count:])
+        if reads_tangents and not self.holds_refs:  # A Ref must not be written twice.
             outs = list(map(either, self(operands), outs))
         return outs, pushed
 
@@ -183,7 +231,7 @@ class Operation:
         rules, count = self.rules, len(operands)
         avals = [None if t is None else jax.typeof(t) for t in tangents]
         if rules.fwd:
-            outs, residuals, bwd = self._fwd(operands, avals)
+            outs, residuals, bwd = self._fwd(operands, [a is not None for a in avals])
         else:
             outs, residuals = self._value(operands), []
 
@@ -199,31 +247,48 @@ class Operation:
                 return _padded(bwd(fixed[count:], slots[0]), count)
             return self._jvp_transposed(fixed, avals, slots[0])
 
+        reference = quietly(self._reference)
         portable: list[SlotFunction] = [
-            lambda fixed, slots: self._inexact(push(self._reference, fixed[:count], slots[1])),
-            lambda fixed, slots: pull(self._reference, fixed[:count], avals, slots[0]),
+            lambda fixed, slots: self._inexact(push(reference, fixed[:count], slots[1])),
+            lambda fixed, slots: pull(reference, fixed[:count], avals, slots[0]),
         ]
         derivable = bool(rules.jvp or rules.transposes or rules.reference)
         form = LinearForm(
             self.call.name,
             [forward, backward],
             rules.reference and portable,
+            axis_effects(self.body.effects if self.body else ()),
             reversible=derivable,
         )
         kept = operands if derivable else [None] * count
-        return outs, form([*kept, *residuals], [[], tangents], 0, tangent_avals(self.outputs.avals))
+        fixed, slots = [*kept, *residuals], [[], tangents]
+        out_avals = tangent_avals(self.outputs.avals)
+        if rules.jvp and not rules.fwd and self.body:  # Either mode will trace this rule.
+            leaves, tree = jax.tree.flatten((fixed, slots))
+            staged = Staged(lambda xs: forward(*jax.tree.unflatten(tree, xs)), leaves)
+            if staged.effects and not staged.holds_refs and not staged.take_tracers():
+                return outs, form.traced(staged, leaves, fixed, slots, 0, out_avals)
+        return outs, form(fixed, slots, 0, out_avals)
 
     def _jvp_transposed(self, operands: Leaves, avals: Leaves, cts: Leaves) -> Leaves:
         """Transposes the JVP rule if that can be done, and else turns to the other rules."""
         out_avals, mask = tangent_avals(self.outputs.avals), [a is not None for a in avals]
-        staged = Staged(  # Faults of the rule itself are raised here, and not passed over.
-            lambda ts: instantiate(self._jvp_rule(operands, scatter(ts, mask))[1], out_avals),
-            present(instantiate([None] * len(avals), avals)),
-        )
-        closed_over = staged.take_tracers()
+        zeros = present(instantiate([None] * len(avals), avals))
+
+        def rule(ts: Leaves) -> Leaves:
+            return instantiate(self._jvp_rule(operands, scatter(ts, mask))[1], out_avals)
+
+        # Faults of the rule itself are raised here, and not passed over.
+        linear: UserFunction = rule
+        closed_over: Leaves = []
+        if is_eager():
+            rule(zeros)
+        else:
+            linear = staged = Staged(rule, zeros)
+            closed_over = staged.take_tracers()
         try:
             return transpose(
-                lambda ts: staged([*present(ts), *closed_over]), [None] * len(avals), avals, cts
+                lambda ts: linear([*present(ts), *closed_over]), [None] * len(avals), avals, cts
             )
         except Exception:  # JAX has no one class for a function that it cannot transpose.
             return pull(self._value, operands, avals, cts)
@@ -235,18 +300,17 @@ class Operation:
         directions = self.call.unflatten(filled, lambda leaf: _zero_tangent(leaf, symbolic))
         result = self.call.rule(self.rules.jvp, "JVP rule", self._arguments(operands), directions)
         value, tangent = pair(result, "value, tangent", origin)
-        outputs = self.outputs
-        return outputs.values(value, origin), outputs.derivatives(tangent, "tangent", origin)
+        return self._values(value, origin), self.outputs.derivatives(tangent, "tangent", origin)
 
-    def _fwd(self, operands: Leaves, avals: Leaves) -> tuple[Leaves, Leaves, UserFunction]:
+    def _fwd(self, operands: Leaves, perturbed: list[bool]) -> tuple[Leaves, Leaves, UserFunction]:
         """The outputs, the residual arrays, and the backward rule as a function of those."""
         rebuild: UserFunction
 
         def run(operands: Leaves) -> Leaves:
             nonlocal rebuild
-            outs, residuals = self._fwd_rule(operands, [aval is not None for aval in avals])
+            outs, residuals = self._fwd_rule(operands, perturbed)
             leaves, tree = jax.tree.flatten(residuals)
-            mask = [isinstance(leaf, jax.Array) for leaf in leaves]
+            mask = [isinstance(leaf, jax.Array | jax.Ref) for leaf in leaves]
             others = [None if m else leaf for leaf, m in zip(leaves, mask, strict=True)]
             rebuild = lambda xs: jax.tree.unflatten(tree, scatter(xs, mask, others))  # noqa: E731
             return outs + [leaf for leaf, m in zip(leaves, mask, strict=True) if m]
@@ -257,21 +321,32 @@ class Operation:
 
     def _or_reference(self, fwd: UserFunction, operands: Leaves) -> Leaves:
         """Runs `fwd`. Where the reference stands in for the rules, no residual is needed."""
-        staged = Staged(fwd, operands)
+        count = len(operands)
+        staged = self.body and Staged(fwd, operands)
+        if staged:
+            operands = [*operands, *staged.take_tracers()]
+            values = staged.variables()
+        else:
+            values = cut(operands)
+            values += fwd(values[:])
+        total, first = len(values) - count, {id(value): i for i, value in enumerate(values[:count])}
+        # A residual that is an operand or an output is passed on as it is, and so is stored once.
+        sources = [first.setdefault(id(values[i]), i) for i in range(count, len(values))]
+        outputs = range(count, count + len(self.outputs.avals))
+        sources[: len(outputs)] = outputs
+        is_own = [source == index for index, source in enumerate(sources, count)]
         form = LinearForm(
             self.call.name,
-            [lambda fixed, _: staged(fixed)],
-            [lambda fixed, _: _padded(self._reference(fixed), len(staged.avals))],
-            frozenset(staged.effects),
+            [lambda fixed, _: staged(fixed) if staged else fwd(fixed)],
+            [lambda fixed, _: _padded(self._reference(fixed), total)],
         )
-        # A residual that is an operand is passed on as it is, so that it is not stored twice.
-        sources = staged.forwarded()
-        sources[: len(self.outputs.avals)] = [None] * len(self.outputs.avals)
-        avals = [
-            a if source is None else None for a, source in zip(staged.avals, sources, strict=True)
-        ]
-        results = form([*operands, *staged.take_tracers()], [[]], 0, avals)
-        return [x if i is None else operands[i] for x, i in zip(results, sources, strict=True)]
+        made = staged.avals if staged else values[count:]
+        wanted = [x if own else None for x, own in zip(made, is_own, strict=True)]
+        if staged:
+            results = form.traced(staged, operands, operands, [[]], 0, wanted)
+        else:
+            results = form.given(wanted, operands, [[]], 0)
+        return [[*operands[:count], *results][source] for source in sources]
 
     def _fwd_rule(self, operands: Leaves, perturbed: list[bool]) -> tuple[Leaves, Any]:
         assert self.rules.fwd
@@ -283,7 +358,7 @@ class Operation:
         origin = self._origin("forward rule")
         result = self.call.like_body(self.rules.fwd, "forward rule", values)
         value, residuals = pair(result, "value, residuals", origin)
-        return self.outputs.values(value, origin), residuals
+        return self._values(value, origin), residuals
 
     def _bwd_rule(self, residuals: Any, cts: Leaves) -> Leaves:
         assert self.rules.bwd

@@ -1,4 +1,4 @@
-"""Two primitives that compute nothing, and only steer what `vmap` and linearisation do."""
+"""Primitives that compute nothing, and only steer what `vmap` and differentiation do."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import jax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from jaxkern._op.leaves import Leaves
+from jaxkern._op.leaves import Leaves, is_ref
 
 
 def tied(outputs: Leaves, inputs: Leaves) -> Leaves:
@@ -17,7 +17,13 @@ def tied(outputs: Leaves, inputs: Leaves) -> Leaves:
     JAX batches a function and its derivative rule apart. If an output is batched in one only,
     its cotangent is silently counted once for each example.
     """
-    return [tie_p.bind(output, *inputs) for output in outputs]
+    arrays = [x for x in inputs if not is_ref(x)]
+    return [tie_p.bind(output, *arrays) for output in outputs]
+
+
+def cut(arrays: Leaves) -> Leaves:
+    """`jax.lax.stop_gradient`, which can also be transposed."""
+    return [cut_p.bind(x) for x in arrays]
 
 
 def either(plain: jax.Array, fused: jax.Array) -> jax.Array:
@@ -57,6 +63,14 @@ ad.primitive_jvps[tie_p] = lambda primals, tangents: (tie_p.bind(*primals), tang
 ad.primitive_transposes[tie_p] = _to_first
 batching.fancy_primitive_batchers[tie_p] = _tie_batch
 mlir.register_lowering(tie_p, lambda context, output, *inputs: [output])
+
+cut_p = core.Primitive("jaxkern_cut")
+cut_p.def_impl(lambda x: x)
+cut_p.def_abstract_eval(lambda x: x)
+ad.defjvp(cut_p, None)
+ad.primitive_transposes[cut_p] = lambda cotangent, x: [None]
+batching.defvectorized(cut_p)
+mlir.register_lowering(cut_p, lambda context, x: [x])
 
 either_p = core.Primitive("jaxkern_either")
 either_p.def_impl(lambda plain, fused: fused)

@@ -1,15 +1,13 @@
-"""Flat lists of arrays with None for zero, and functions of them: staged, and differentiated."""
+"""Flat lists of arrays with None for zero, and functions of them, differentiated."""
 
 from __future__ import annotations
 
-import inspect
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.interpreters import ad, partial_eval
+from jax.interpreters import ad, batching
 
 Leaves = list[Any]
 """Arrays or their types, in which None is a zero or is not wanted."""
@@ -40,9 +38,21 @@ def is_inexact(aval: Any) -> bool:
     return jnp.issubdtype(aval.dtype, jnp.inexact)
 
 
+def is_ref(leaf: Any) -> bool:
+    """Whether it is a `jax.Ref`, traced or not."""
+    return isinstance(leaf, jax.Ref)
+
+
 def tangent_avals(avals: Sequence[Any]) -> Leaves:
     """The type of each tangent, or None where there is none."""
     return [a.to_tangent_aval() if a is not None and is_inexact(a) else None for a in avals]
+
+
+def leading(axis: Any, x: jax.Array, dim: int | None) -> jax.Array:
+    """For a batching rule: `x` with the batch as its axis 0, repeated if it has none."""
+    if dim is None:
+        return batching.broadcast(x, axis.size, 0, axis.explicit_mesh_axis)
+    return jnp.moveaxis(x, dim, 0)
 
 
 def push(function: Callable[[Leaves], Leaves], primals: Leaves, tangents: Leaves) -> Leaves:
@@ -83,64 +93,3 @@ def _restricted(
         return [out for out, ct in zip(outs, cts, strict=True) if ct is not None]
 
     return restricted
-
-
-class Staged:
-    """Takes the leaves that it was traced with, then the traced values that it closed over."""
-
-    tree: Any  # of the result
-
-    def __init__(
-        self,
-        function: Callable[[Leaves], Any],
-        leaves: Leaves,
-        leaf_names: Sequence[str] = (),
-        name: str = "rule",
-    ) -> None:
-        def flat(*xs: Any) -> Leaves:
-            outs, self.tree = jax.tree.flatten(function(list(xs)))
-            return outs
-
-        flat.__name__ = flat.__qualname__ = name
-        if leaf_names:
-            flat.__signature__ = _signature(leaf_names)  # type: ignore[attr-defined]
-        closed = jax.make_jaxpr(flat)(*leaves)
-        self.avals, self.effects = closed.out_avals, closed.effects
-        self._count = len(leaves)
-        self._traced = [isinstance(const, jax.core.Tracer) for const in closed.consts]
-        self._tracers = [c for c, traced in zip(closed.consts, self._traced, strict=True) if traced]
-        self._consts = [None if t else c for c, t in zip(closed.consts, self._traced, strict=True)]
-        self._jaxpr = closed.jaxpr
-
-    def __call__(self, operands: Leaves) -> Any:
-        return self.tree.unflatten(self.flat(operands))
-
-    def flat(self, operands: Leaves) -> Leaves:
-        """The leaves of the result."""
-        consts = scatter(operands[self._count :], self._traced, self._consts)
-        return jax.core.eval_jaxpr(self._jaxpr, consts, *operands[: self._count])
-
-    def take_tracers(self) -> Leaves:
-        """Hands over the traced values that the function closed over, and forgets them."""
-        tracers, self._tracers = self._tracers, []
-        return tracers
-
-    def reads(self, count: int) -> list[bool]:
-        """Which leaves the first `count` results depend on."""
-        wanted = [index < count for index in range(len(self.avals))]
-        return list(partial_eval.dce_jaxpr(self._jaxpr, wanted)[1])[-self._count :]
-
-    def forwarded(self) -> list[int | None]:
-        """For each result, the index of the leaf that it merely is, if any."""
-        indices = {id(var): index for index, var in enumerate(self._jaxpr.invars)}
-        return [indices.get(id(var)) for var in self._jaxpr.outvars]
-
-
-def _signature(names: Sequence[str]) -> inspect.Signature | None:
-    """Makes JAX's errors about a traced value name the user's argument."""
-    identifiers = [re.sub(r"\W+", "_", name).rstrip("_") for name in names]
-    try:
-        kind = inspect.Parameter.POSITIONAL_ONLY
-        return inspect.Signature([inspect.Parameter(name, kind) for name in identifiers])
-    except ValueError:
-        return None

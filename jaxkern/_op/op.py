@@ -7,18 +7,25 @@ import functools
 import inspect
 import types
 from collections.abc import Callable, Iterable
-from typing import Any, overload
+from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 import jax
 from jax.extend import core
 
+from jaxkern._arguments.arrays import unwrapped
 from jaxkern._errors import ArgumentError, Error
-from jaxkern._op import whole
+from jaxkern._op import pickling, whole
+from jaxkern._op.call import is_array_like
 from jaxkern._op.definition import Definition, hold_tracers
 from jaxkern._op.derivatives import Rules, UserFunction
 
+P = ParamSpec("P")
+Q = ParamSpec("Q")
+R = TypeVar("R")
+F = TypeVar("F", bound=UserFunction)
 
-class Op:
+
+class Op(Generic[P, R]):
     """A function of launches that behaves as a jitted function and takes derivative rules."""
 
     __module__ = "jaxkern"
@@ -28,7 +35,7 @@ class Op:
         self.__name__ = definition.name
         self._define(definition)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
         try:
             if not kwargs and self._carrier.safe.issuperset(map(type, args)):
                 try:
@@ -37,18 +44,41 @@ class Op:
                     pass
             return self._carrier(args, kwargs)
         except (TypeError, ValueError) as error:
-            if not isinstance(error, Error):
+            if isinstance(error, Error):
+                raise
+            if not _has_foreign_arrays(self._definition, args, kwargs):
                 _explain(self._definition, args, kwargs)
-            raise
+                raise
+        static = self._definition.static_places()
+        return self._carrier(
+            tuple(x if i in static else _with_arrays(x) for i, x in enumerate(args)),
+            {name: x if name in static else _with_arrays(x) for name, x in kwargs.items()},
+        )
 
+    @overload
+    def __get__(self, instance: None, owner: type | None = None) -> Self: ...
+    @overload
+    def __get__(
+        self: Op[Concatenate[Any, Q], R], instance: object, owner: type | None = None
+    ) -> Callable[Q, R]: ...
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
     def __repr__(self) -> str:
         return f"<jaxkern op {self.__name__}{self._definition.signature}>"
 
-    def __reduce__(self) -> str:
-        return getattr(self, "__qualname__", self.__name__)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pickling.reduce(self, self._definition.fields())
+
+    def __setstate__(self, state: dict[str, Any] | Callable[[], dict[str, Any]]) -> None:
+        if not hasattr(self, "_definition"):  # Otherwise it was found by its name.
+            Op.__init__(self, Definition.from_fields(state() if callable(state) else state))
+
+    def __copy__(self) -> Self:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
 
     def defvjp(self, fwd: UserFunction, bwd: UserFunction, symbolic_zeros: bool = False) -> None:
         """Sets the rule for reverse mode, as `jax.custom_vjp.defvjp` does.
@@ -59,7 +89,7 @@ class Op:
         self._require_callables("defvjp", fwd, bwd)
         self._add(fwd=fwd, bwd=bwd, vjp_zeros=symbolic_zeros)
 
-    def defjvp(self, rule: UserFunction, symbolic_zeros: bool = False) -> UserFunction:
+    def defjvp(self, rule: F, symbolic_zeros: bool = False) -> F:
         """Sets the rule for forward mode, as `jax.custom_jvp.defjvp` does, and returns it.
 
         `rule(primals, tangents, **static)` returns the value and its tangent.
@@ -68,7 +98,7 @@ class Op:
         self._add(jvp=rule, jvp_zeros=symbolic_zeros)
         return rule
 
-    def deftranspose(self, rule: UserFunction, argnum: int = 0) -> UserFunction:
+    def deftranspose(self, rule: F, argnum: int = 0) -> F:
         """Declares the op linear in one argument, whatever the others are, and returns `rule`.
 
         `rule(cotangent, *args, **static)` sees `args[argnum]` as a `ShapeDtypeStruct`, and
@@ -139,6 +169,8 @@ class Op:
         is_local = definition.rules and hold_tracers(definition.functions())
         self._call = traced if is_local else self._jitted
         self._carrier = whole.Carrier(definition.name, self._call, definition.static_places())
+        if hasattr(self, "__qualname__"):
+            vars(self).update(pickling.stand_ins(self, definition.fields()))
 
     def _require_callables(self, method: str, *rules: Any) -> None:
         for rule in rules:
@@ -147,10 +179,22 @@ class Op:
 
 
 @overload
-def op(function: UserFunction, /, **options: Any) -> Op: ...
+def op(
+    function: Callable[P, R],
+    /,
+    *,
+    static_argnames: str | Iterable[str] = (),
+    batch_argnames: str | Iterable[str] = (),
+    reference: UserFunction | None = None,
+) -> Op[P, R]: ...
 @overload
-def op(**options: Any) -> Callable[[UserFunction], Op]: ...
-def op(  # type: ignore[misc]
+def op(
+    *,
+    static_argnames: str | Iterable[str] = (),
+    batch_argnames: str | Iterable[str] = (),
+    reference: UserFunction | None = None,
+) -> Callable[[Callable[P, R]], Op[P, R]]: ...
+def op(
     function: UserFunction | None = None,
     /,
     *,
@@ -164,7 +208,8 @@ def op(  # type: ignore[misc]
         static_argnames: Arguments that are not traced, as in `jax.jit`. Rules and the reference
             get them as keywords.
         batch_argnames: Arguments along whose axis 0, and that of all outputs, rows are
-            independent. On an explicit mesh each device then computes its own rows.
+            independent. On a mesh each device then computes its own rows, and a gradient takes
+            the examples of a `vmap` as more rows.
         reference: The same function in plain JAX. It supplies the derivatives that have no rule,
             and replaces the op on other platforms and under `jk.options(use_reference=True)`.
     """
@@ -198,6 +243,16 @@ def _names(option: str, given: Any, op: str, signature: inspect.Signature) -> tu
                 f"{', '.join(parameters)}."
             )
     return names
+
+
+def _has_foreign_arrays(definition: Definition, args: Any, kwargs: Any) -> bool:
+    """Whether there is an object that `jax.numpy` takes and, as it is no pytree, `jax.jit` not."""
+    given = [a.value for a in definition.bind(args, kwargs) if not (a.static or a.omitted)]
+    return any(map(is_array_like, jax.tree.leaves(given)))
+
+
+def _with_arrays(tree: Any) -> Any:
+    return jax.tree.map(unwrapped, tree)
 
 
 def _explain(definition: Definition, args: Any, kwargs: Any) -> None:

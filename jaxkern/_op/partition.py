@@ -1,57 +1,147 @@
-"""`batch_argnames`: runs an op and its rules on each shard of an explicit mesh."""
+"""`batch_argnames`: runs an op and its rules on each device's part of the rows."""
 
 from __future__ import annotations
 
+import dataclasses
+import functools
+import math
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxkern._call import meshes
 from jaxkern._errors import ArgumentError
 from jaxkern._op.call import OpCall
-from jaxkern._op.leaves import Leaves
+from jaxkern._op.leaves import Leaves, is_inexact, is_ref
+from jaxkern._op.staging import Staged, is_eager
 from jaxkern._op.structure import describe
 
+_NEGLIGIBLE_BYTES = 64 * 1024
 
-def over_rows(
-    function: Callable[[Leaves], Any], leaves: Leaves, call: OpCall, batch_argnames: Sequence[str]
-) -> Any:
-    """Calls `function`, under `shard_map` if the rows of the batch are sharded."""
-    owners = [call.dynamic[owner] for owner in call.owners]
-    batched = [a.name in batch_argnames or a.parameter in batch_argnames for a in owners]
-    if not any(batched):
-        return function(leaves)
-    first = batched.index(True)
 
-    def checked(leaves: Leaves) -> Any:
-        result = function(leaves)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Rows:
+    """A call of an op, which may be made again with any number of rows."""
+
+    function: Callable[[OpCall, Leaves], Any]
+    call: OpCall
+    batched: Sequence[bool]  # by leaf
+
+    def __repr__(self) -> str:
+        return self.call.name
+
+    def __call__(self, leaves: Leaves, rank: int = 1) -> Any:
+        """The op's result. The first `rank` axes of the batch and of that result all count rows."""
+        named = list(zip(self.call.leaf_names, leaves, strict=True))
+        _check_rows(self.call.name, self._of_batch(named))
+        shardings = [jax.typeof(x).sharding for x in self._of_batch(leaves)]
+        sharding = next((s for s in shardings if any(tuple(s.spec)[:rank])), None)
+        on_shard = functools.partial(self._on_automatic_axes, rank=rank)
+        if sharding is None:
+            return on_shard(leaves)
+        mesh, spec = sharding.mesh, PartitionSpec(*tuple(sharding.spec)[:rank])
+        specs = [spec if b else PartitionSpec() for b in self.batched]
+        for (name, leaf), allowed in zip(named, specs, strict=True):
+            _check_sharding(self.call.name, name, leaf, allowed)
+        names = frozenset(jax.tree.leaves(tuple(spec)))
+        with jax.sharding.use_abstract_mesh(mesh):
+            placed = [
+                jax.sharding.reshard(x, NamedSharding(mesh, s))
+                for x, s in zip(leaves, specs, strict=True)
+            ]
+            # JAX cannot lower the residuals of a shard_map inside another, so they are recomputed.
+            body = jax.checkpoint(on_shard) if mesh.manual_axes else on_shard
+            return jax.shard_map(
+                body, mesh=mesh, in_specs=(specs,), out_specs=spec, axis_names=names
+            )(placed)
+
+    def _on_automatic_axes(self, leaves: Leaves, rank: int) -> Any:
+        """XLA partitions a vmapped launch, so the op is vmapped over a chunk for each device.
+
+        Which axes of the mesh the rows will be split over is not known yet. Any of them divide
+        the number of devices, and so leave whole chunks on each.
+        """
+        sizes = self._of_batch(leaves)[0].shape[:rank]
+        is_final = self.call.is_chunk or is_eager() or any(map(is_ref, leaves))
+        devices = 1 if is_final else meshes.automatic_size(leaves)
+        whole = functools.partial(self._in_chunks, self.call, leaves, sizes, ())
+        if devices == 1 or not all(isinstance(size, int) and size for size in sizes):
+            return whole()
+        counts = [math.gcd(size, devices) for size in sizes]
+        if rank > 1 and not self._can_spare_gradients(leaves, math.prod(counts) // devices):
+            counts = [math.gcd(math.prod(sizes), devices)]
+        if math.prod(counts) == 1:
+            return whole()
+        try:
+            staged = Staged(
+                lambda xs: self._in_chunks(self.call.on_chunk(), xs, sizes, counts), leaves
+            )
+        except Exception as error:  # If it fails on all the rows too, that is what to say.
+            result = whole()
+            _warn_of_gathering(self.call.name, f"it raises on a part of them: {error}")
+            return result
+        if staged.holds_refs:  # The chunks would all write one.
+            return whole()
+        return staged([*leaves, *staged.take_tracers()])
+
+    def _can_spare_gradients(self, leaves: Leaves, copies: int) -> bool:
+        """Whether a device had better hold `copies` of the shared gradients than move the rows.
+
+        Cutting each axis by itself suits any sharding. Cutting all as one suits only the
+        outermost, but leaves a device one chunk.
+        """
+        shared = [x for x, b in zip(leaves, self.batched, strict=True) if not b and is_inexact(x)]
+        return copies * _bytes(shared) <= max(_bytes(self._of_batch(leaves)), _NEGLIGIBLE_BYTES)
+
+    def _in_chunks(
+        self, call: OpCall, leaves: Leaves, sizes: Sequence[int], counts: Sequence[int]
+    ) -> Any:
+        """Cuts the leading axes, of `sizes`, into `counts` parts: each by itself, or all as one."""
+        function = functools.partial(self._checked, call)
+        if len(sizes) == 1 and not counts:
+            return function(leaves)
+        cut = sizes if len(counts) == len(sizes) else [math.prod(sizes)]
+        counts = counts or [1]
+        parts = [size // count for size, count in zip(cut, counts, strict=True)]
+        pairs = [n for pair in zip(counts, parts, strict=True) for n in pair]
+        mapped = [count for count in counts if count > 1]
+        evens, front = range(0, len(pairs), 2), range(len(counts))
+
+        def split(x: jax.Array) -> jax.Array:
+            row = x.shape[len(sizes) :]
+            x = jax.numpy.moveaxis(x.reshape(*pairs, *row), evens, front)
+            return x.reshape(*mapped, math.prod(parts), *row)
+
+        def join(x: jax.Array) -> jax.Array:
+            row = x.shape[len(mapped) + 1 :]
+            x = jax.numpy.moveaxis(x.reshape(*counts, *parts, *row), front, evens)
+            return x.reshape(*sizes, *row)
+
+        for _ in mapped:
+            function = jax.vmap(function, ([0 if b else None for b in self.batched],))
+        chunks = [split(x) if b else x for x, b in zip(leaves, self.batched, strict=True)]
+        return jax.tree.map(join, function(chunks))
+
+    def _checked(self, call: OpCall, leaves: Leaves) -> Any:
+        result, first = self.function(call, leaves), self.batched.index(True)
         outs = jax.tree.leaves_with_path(result)
         named = [(f"output{jax.tree_util.keystr(path)}", out) for path, out in outs]
         _check_rows(call.name, [(call.leaf_names[first], leaves[first]), *named])
         return result
 
-    rows = [(n, x) for n, x, b in zip(call.leaf_names, leaves, batched, strict=True) if b]
-    _check_rows(call.name, rows)
-    shardings = [jax.typeof(x).sharding for _, x in rows]
-    sharding = next((s for s in shardings if s.spec and s.spec[0]), None)
-    if sharding is None:
-        return checked(leaves)
-    mesh, axes = sharding.mesh, sharding.spec[0]
-    specs = [PartitionSpec(axes) if b else PartitionSpec() for b in batched]
-    for name, leaf, spec in zip(call.leaf_names, leaves, specs, strict=True):
-        _check_sharding(call.name, name, leaf, spec)
-    # JAX cannot lower the residuals of a shard_map inside another, so there they are recomputed.
-    on_shard = jax.checkpoint(checked) if mesh.manual_axes else checked
-    with jax.sharding.use_abstract_mesh(mesh):
-        placed = [
-            jax.sharding.reshard(x, NamedSharding(mesh, s))
-            for x, s in zip(leaves, specs, strict=True)
-        ]
-        names = frozenset(axes if isinstance(axes, tuple) else [axes])
-        return jax.shard_map(
-            on_shard, mesh=mesh, in_specs=(specs,), out_specs=PartitionSpec(axes), axis_names=names
-        )(placed)
+    def _of_batch(self, items: Sequence[Any]) -> list[Any]:
+        return [item for item, b in zip(items, self.batched, strict=True) if b]
+
+
+def _bytes(arrays: Leaves) -> int:
+    return sum(x.size * x.dtype.itemsize for x in arrays)
+
+
+def _warn_of_gathering(op: str, why: str) -> None:
+    warnings.warn(f"Each device will compute all the rows of op `{op}`, since {why}", stacklevel=1)
 
 
 def _check_rows(op: str, arrays: list[tuple[str, Any]]) -> None:

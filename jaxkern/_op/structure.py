@@ -13,6 +13,7 @@ from jax.extend import core
 
 from jaxkern._errors import ArgumentError
 from jaxkern._launch.origins import Origin
+from jaxkern._op.call import is_array_like
 from jaxkern._op.leaves import Leaves, is_inexact
 
 
@@ -44,6 +45,8 @@ class Structure:
         def place(leaf: Any, indices: Any) -> None:
             if leaf is None or indices is None or type(leaf) is SymbolicZero:
                 return
+            if is_array_like(indices):
+                indices = self._held_by(indices)
             if not isinstance(indices, _Index):
                 raise ValueError
             leaves[indices.value] = leaf
@@ -57,6 +60,16 @@ class Structure:
             self._conform(leaf, i, what, origin) if leaf is not None and is_inexact(aval) else None
             for i, (leaf, aval) in enumerate(zip(leaves, self.avals, strict=True))
         ]
+
+    def _held_by(self, wrapper: Any) -> Any:
+        """The leaf that an object such as a Flax `Param` stands for, if it does no more."""
+        indices, tree = jax.tree.flatten(wrapper)
+        structs = [jax.ShapeDtypeStruct((a := self.avals[i.value]).shape, a.dtype) for i in indices]
+        jaxpr = jax.make_jaxpr(lambda xs: jax.tree.unflatten(tree, xs).__jax_array__())(
+            structs
+        ).jaxpr
+        pairs = zip(indices, jaxpr.invars, strict=True)
+        return next((index for index, var in pairs if var is jaxpr.outvars[0]), None)
 
     def _conform(self, leaf: Any, index: int, what: str, origin: Origin) -> Any:
         want = self.avals[index]
