@@ -11,6 +11,7 @@ from collections.abc import Iterator
 
 from benchmarks.harness import Row
 from jaxkern._compile.unit import from_text
+from jaxkern._source.prelude import Supplier
 
 NEEDS = "cpu"
 
@@ -46,8 +47,9 @@ def _text_seconds(size: int) -> float:
     text = "__global__ void k(float* x) {}" + "".join(_STEP.format(i=i) for i in range(count))
     start = time.process_time()
     scan = from_text(text).source.scan("sm_90a")
-    edits = scan.pruner("k").edits()
-    scan.prelude(edits, "k")
+    pruner = scan.pruner("k")
+    edits = pruner.edits()
+    Supplier(scan, "k").prelude(pruner, edits, True)
     result = scan.includes.texts(edits)[scan.tree.main.alias]
     seconds = time.process_time() - start
     assert result.count("__device__") == count and "launch" not in result

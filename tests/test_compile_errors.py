@@ -249,7 +249,7 @@ def test_a_missing_header_gets_advice_that_can_work(tmp_path):
         source = f"#define H {header}\n#include H\n__global__ void k() {{}}"
         return error_of(jk.Module(source, **settings).k)
 
-    write(tmp_path, {"cuda_runtime.h": "", "mine.h": ""})
-    assert "holds a CUDA toolkit" in advice("<mine.h>", include_dirs=[tmp_path])
+    write(tmp_path, {"cuda_runtime.h": "", "cuda_new.h": ""})
+    assert "holds a CUDA toolkit" in advice("<cuda_new.h>", include_dirs=[tmp_path])
     assert "Correct its path" in advice(f'"{tmp_path}/absent.h"')
     assert "line 2 of the source" in advice('"absent.h"')

@@ -69,7 +69,7 @@ def test_includes_are_found_as_nvcc_finds_them(tmp_path):
             #define HEADER(name) <a/name.h>
             #include HEADER(computed)
             #include "a\\first.h"
-            #if __has_include("a/value.h") && !__has_include("none.h") && !__has_include(<vector>)
+            #if __has_include("a/value.h") && !__has_include("none.h") && __has_include(<vector>)
             __global__ void k(int* out) { *out = first + second + third + computed + given; }
             #endif""",
         "src/a/first.h": '#pragma once\n#include "value.h"\nconstexpr int first = A;',

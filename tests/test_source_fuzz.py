@@ -16,6 +16,7 @@ import jaxkern as jk
 from jaxkern._compile.base import ArrayHint
 from jaxkern._compile.unit import from_text
 from jaxkern._source.files import decode, normalize
+from jaxkern._source.prelude import Supplier
 from jaxkern._source.tokens import split, tokenize
 
 ROUNDS = int(os.environ.get("JAXKERN_FUZZ_ROUNDS", "300"))
@@ -48,7 +49,7 @@ def process(text):
         pruner = scan.pruner("k")
         pruner.drop_rejected([(scan.tree.main, line, '"T"') for line in range(1, 9)])
         edits = pruner.edits()
-        scan.prelude(edits, "k")
+        Supplier(scan, "k").prelude(pruner, edits, True)
         pruner.report()
         texts = scan.includes.texts(edits)
         assert texts[scan.tree.main.alias].count("\n") == scan.tree.main.text.count("\n")

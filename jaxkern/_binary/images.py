@@ -14,6 +14,7 @@ from jaxkern._compile.base import Compiled
 from jaxkern._errors import ArgumentError, CompileError, MissingFileError
 from jaxkern._ptx import ir
 from jaxkern._ptx.parser import parse
+from jaxkern._source.files import decode, with_unix_lines
 from jaxkern._toolchain import toolkit, undefined
 from jaxkern._toolchain.ptxas import assemble
 from jaxkern._types import Parameter
@@ -163,7 +164,7 @@ def _image(label: str, data: bytes, ptxas_options: tuple[str, ...] = ()) -> Imag
         code = cubin.read(data, label)
         kernels = {s: undeclared(s, entry.parameter_sizes) for s, entry in code.kernels.items()}
         return Image(code.arch, kernels, code.variables, code)
-    text = data.rstrip(b"\0").decode("utf-8-sig", errors="replace").replace("\r\n", "\n")
+    text = with_unix_lines(decode(data)).strip("\0\ufeff")
     if "\0" in text or not re.search(r"^[ \t]*\.version\s", text, re.MULTILINE):
         if "__global__" in text:
             problem = "It looks like CUDA C++, which jk.Module and jk.Module.from_file take."

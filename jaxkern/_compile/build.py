@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import json
 import re
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from jaxkern._arch import INTERPRETER_ARCH
 from jaxkern._compile import probe, signature, storage
 from jaxkern._compile.base import Compiled
-from jaxkern._compile.program import SourceProgram, errors_in, is_in_request
+from jaxkern._compile.diagnostics import Diagnostic
+from jaxkern._compile.program import DIFFERENCE, SourceProgram, errors_in, is_in_request
 from jaxkern._compile.source import Source, depends_on_target
+from jaxkern._source.scan import Scan, word
 from jaxkern._source.tokens import split
 from jaxkern._toolchain import nvrtc, tile, toolkit, undefined
 from jaxkern._types import CType, DeviceVariable, Kind, Parameter
@@ -33,7 +37,39 @@ def kernel(
     def make() -> bytes:
         return storage.dumps(_build(program, name, expression, variables))
 
-    return storage.loads(program.cached(expression, "kernel", make, expression, dict(variables)))
+    data = program.cached(expression, "kernel", make, expression, dict(variables))
+    return _with_warnings(storage.loads(data))
+
+
+def _with_warnings(compiled: Compiled) -> Compiled:
+    for line in compiled.log.splitlines():
+        if line.startswith(DIFFERENCE):
+            warnings.warn(f"{compiled.name} {line}", stacklevel=1)
+    return compiled
+
+
+def scan_for(source: Source, arch: str, name: str) -> Scan:
+    """The scan in which to look for a function, whose head decides what the compiler is asked.
+
+    If a condition that may have been misjudged hides the name, the compiler is asked first.
+    """
+    scan, last = source.scan(arch), name.rpartition(":")[2]
+    found = [d for group in scan.functions.values() for d in group if d.name == last]
+    is_plain = bool(found) and all(d.template is None and d.is_kernel for d in found)
+    if scan.stream.has_doubts and last in scan.stream.skipped and not is_plain:
+        program = SourceProgram(source, arch, "")
+
+        def ask() -> bytes:
+            program.run([], [])
+            return json.dumps([*program.scan.reading.verdicts.items()]).encode()
+
+        verdicts = {
+            (f, at): v for (f, at), v in json.loads(program.cached("conditions", "json", ask))
+        }
+        if verdicts != source.scan(arch).reading.verdicts:
+            source.correct(arch, scan.reread(verdicts=verdicts))
+        scan = source.scan(arch)
+    return scan if found else scan.opening(word(last))
 
 
 def _build(
@@ -142,16 +178,17 @@ def tile_kernel(source: Source, arch: str, name: str, expression: str) -> Compil
     def make() -> bytes:
         result = program.require(f"compile {expression}", questions, ["TileIR"])
         symbol, answer = result.names
-        cubin, warnings = None, ""
+        cubin, remarks = None, ""
         if not arch.startswith("compute"):
-            cubin, warnings = tile.assemble(assembler, result.outputs["TileIR"], arch, expression)
+            cubin, remarks = tile.assemble(assembler, result.outputs["TileIR"], arch, expression)
         parameters = _named(program, name, probe.read_types(answer)[1:])
-        log = f"{program.log(result)}\n{warnings}".strip()
+        log = f"{program.log(result)}\n{remarks}".strip()
         return storage.dumps(
             Compiled(expression, symbol, arch, parameters, None, cubin, log, tile=True)
         )
 
-    return storage.loads(program.cached(expression, "kernel", make, tile.identity(assembler)))
+    data = program.cached(expression, "kernel", make, tile.identity(assembler))
+    return _with_warnings(storage.loads(data))
 
 
 def _relocated(program: SourceProgram, ptx: str) -> tuple[str, tuple[tuple[str, str], ...]]:
@@ -179,8 +216,7 @@ def _advise(program: SourceProgram, result: nvrtc.Attempt, expression: str) -> I
         yield "The kernel is overloaded. Give each overload its own name."
     elif errors and all(map(is_in_request, errors)) and expression.endswith(">"):
         yield "Check the template arguments against the kernel's declaration."
-    is_suspect = re.search(_NEWER_FEATURES, result.log) or depends_on_target(program.scan)
-    if program.arch != INTERPRETER_ARCH or not is_suspect:
+    if program.arch != INTERPRETER_ARCH or not _may_need_newer_target(program, errors):
         return
     for target in _NEWER_TARGETS:
         if (
@@ -195,6 +231,23 @@ def _advise(program: SourceProgram, result: nvrtc.Attempt, expression: str) -> I
                 "jk.options."
             )
             return
+
+
+def _may_need_newer_target(program: SourceProgram, errors: Sequence[Diagnostic]) -> bool:
+    """Finding out takes compilations, which a misspelt name is not worth."""
+    scan, messages = program.scan, "\n".join(error.message for error in errors)
+    if re.search(_NEWER_FEATURES, messages):
+        return True
+    missing = [
+        re.search(r'identifier "(\w+)" is undefined', e.message)
+        for e in errors
+        if not is_in_request(e)
+    ]
+    names = [match[1] for match in missing if match]
+    if names and len(names) == len(missing):
+        is_elsewhere = any(n in scan.stream.skipped or scan.is_in_library(n) for n in names)
+        return is_elsewhere and depends_on_target(scan)
+    return depends_on_target(scan)
 
 
 def prototype(

@@ -2,23 +2,33 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import re
-from collections.abc import Callable, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 from jaxkern._compile import diagnostics, probe
 from jaxkern._compile.diagnostics import Diagnostic, Teller
 from jaxkern._compile.source import Source, configures_headers
 from jaxkern._errors import CompileError
-from jaxkern._source import includes, standins
+from jaxkern._source import constants, includes, standins, verdicts
 from jaxkern._source.files import SourceFile
+from jaxkern._source.prelude import Prelude, Supplier
+from jaxkern._source.preprocess import DirectiveSite
 from jaxkern._source.pruning import Pruner
+from jaxkern._source.scan import PLAIN_LONG, Scan
 from jaxkern._toolchain import cache, fingerprints, nvrtc, precompiled, tile, toolkit, undefined
 
 _MAX_ROUNDS = 50
 # Those whose code shapes a compilation.
 _OWN_FOLDERS = ("", "_compile", "_source", "_source/include", "_toolchain")
+_MAX_OVERTURNS = 3  # A condition that is overturned so often varies between inclusions.
+# Under NVRTC these define int64_t as long long.
+_WITH_INTEGER_TYPES = ("cuda/std/cstdint", "cuda_pipeline_helpers.h", "cuda_awbarrier_helpers.h")
+DIFFERENCE = "differs from nvcc: "
+"""How a line of the log starts that the user is warned of."""
 _QUIET = "--disable-warnings"  # Applied to the log, since a warning shows an overridden macro.
 
 
@@ -37,13 +47,11 @@ _UNMARKED_CODE = _Aid("-default-device", options=("--device-as-default-execution
 # Until any error, a source without includes does without textures and the runtime's functions,
 # which saves a fifth of its time.
 _ALL_BUILT_INS = _Aid("error")
+_MORE_MATH = _Aid(r'overloaded function "[\w:]+" matches.*\n.*"\w+\((long )?(float|double)')
 _AIDS = (
     _ALL_BUILT_INS,
     _UNMARKED_CODE,
-    _Aid(
-        r'overloaded function "[\w:]+" matches.*\n.*"\w+\((long )?(float|double)',
-        header="jaxkern/std_math.h",
-    ),
+    _MORE_MATH,
     _Aid(
         r'overloaded function "atomicAdd"', header="jaxkern/torch_atomic_add.h", needs_pytorch=True
     ),
@@ -61,8 +69,15 @@ class SourceProgram:
 
     def __init__(self, source: Source, arch: str, wanted: str, epilogue: str = "") -> None:
         self.source, self.arch, self.wanted, self.epilogue = source, arch, wanted, epilogue
-        self.scan = source.scan(arch)
-        self.includes = self.scan.includes
+        self._overturns: Counter[DirectiveSite] = Counter()
+        self._avoids_long = False
+        self._read(source.scan(arch))
+
+    def _read(self, scan: Scan) -> None:
+        """Starts afresh from a scan."""
+        self.scan, self.includes = scan, scan.includes
+        vars(self).pop("pruner", None)
+        self._supplier = Supplier(scan, self.wanted)
 
     @functools.cached_property
     def pruner(self) -> Pruner:
@@ -70,22 +85,31 @@ class SourceProgram:
 
     @functools.cached_property
     def _aids(self) -> list[_Aid]:
-        is_bare = len(self.scan.files) == len(self.scan.roots) and not self.scan.stream.foreign
-        aids = [_UNMARKED_CODE] * self.pruner.keeps_unmarked_functions()
+        stream = self.scan.stream
+        is_bare = len(self.scan.files) == len(self.scan.roots) and not stream.foreign
+        is_unmarked = self.pruner.keeps_unmarked_functions() or bool(stream.skimmed)
+        aids = [_UNMARKED_CODE] * is_unmarked
         return aids if is_bare else [*aids, _ALL_BUILT_INS]
+
+    @property
+    def _has_long_int64(self) -> bool:
+        supplier = self._supplier
+        is_possible = supplier.is_for_nvcc and not supplier.has_own_long_long
+        return is_possible and not self._avoids_long and not tile.is_used(self.scan)
 
     def cached(self, label: str, kind: str, make: Callable[[], bytes], *facts: object) -> bytes:
         """What `make` gives of this program. It is kept only if its key holds all that was read."""
-        name = cache.entry_name(f"{label}-{self.arch}", kind, *facts, *self._facts())
+        links = self.includes.links()
+        name = cache.entry_name(f"{label}-{self.arch}", kind, *facts, *self._facts(links))
         data = cache.load(name)
         if data is None:
             data = make()
-            if self.includes.is_known:
+            if self.includes.is_known and self.includes.links() == links:
                 cache.store(name, data)
         return data
 
-    def _facts(self) -> list[object]:
-        flags, links = self.source.flags, self.scan.includes.links()
+    def _facts(self, links: list[str]) -> list[object]:
+        flags = self.source.flags
         folders = [
             *(o[2:] for o in flags.nvrtc if o.startswith("-I")),
             *toolkit.headers().folders,
@@ -103,9 +127,13 @@ class SourceProgram:
         self, expressions: Sequence[str], outputs: Sequence[str], options: Sequence[str] = ()
     ) -> nvrtc.Attempt:
         """The result of the last attempt, which failed if nothing more could be dropped."""
-        for _ in range(_MAX_ROUNDS):
-            result = self._attempt(expressions, outputs, options)
-            if result.ok or not self._learn(result.log):
+        result, logs = self._persist(expressions, outputs, options)
+        for other in () if result.ok else self._retreats(logs):
+            attempt = other._persist(expressions, outputs, options)[0]
+            if len(errors_in(attempt.log)) < len(errors_in(result.log)):
+                vars(self).update(vars(other))
+                result = attempt
+            if result.ok:
                 break
         if match := re.search(r'redefinition of macro "(\w+)".* of \./jaxkern/defines', result.log):
             raise CompileError(
@@ -113,6 +141,35 @@ class SourceProgram:
                 f"its own value would hold. Put its #define between #ifndef {match[1]} and #endif."
             )
         return result
+
+    def _persist(self, *request: Sequence[str]) -> tuple[nvrtc.Attempt, str]:
+        """The last attempt, and the logs of all."""
+        logs = ""
+        for _ in range(_MAX_ROUNDS):
+            result = self._attempt(*request)
+            logs += result.log
+            if result.ok or not self._learn(result.log):
+                break
+        return result, logs
+
+    def _retreats(self, logs: str) -> Iterator[SourceProgram]:
+        """The program with less of nvcc's meaning, where that may be what NVRTC could not take."""
+        errors = "\n".join(line for e in errors_in(logs) for line in (e.message, *_notes(e)))
+        if self._has_long_int64 and re.search(r"int(64|ptr|max|_fast\d+)_t|\blong\b", errors):
+            yield self._variant(self.scan, avoids_long=True)
+        if self.scan.stream.asks_for_host:
+            scan, names = self.scan.reread(names_host=False), re.findall(r'"(\w+)"', errors)
+            counts = [
+                [each.stream.texts.count(n) for n in names[:20]] for each in (scan, self.scan)
+            ]
+            if not names or counts[0] != counts[1]:  # It is no mere misspelling.
+                yield self._variant(scan, self._avoids_long)
+
+    def _variant(self, scan: Scan, avoids_long: bool) -> SourceProgram:
+        other = copy.copy(self)
+        other._read(scan)
+        other._avoids_long, other._aids = avoids_long, list(self._aids)
+        return other
 
     def require(self, what: str, *request: Sequence[str]) -> nvrtc.Attempt:
         """As `run`, but a failure raises, saying that it cannot do `what`."""
@@ -122,6 +179,10 @@ class SourceProgram:
 
     def _learn(self, log: str) -> bool:
         """Changes what the next attempt gets, in answer to a failure. Says whether it could."""
+        errors = errors_in(log)
+        if self._correct(errors):
+            self._aids += [aid for aid in (_ALL_BUILT_INS,) if aid not in self._aids]
+            return True
         if more := self.includes.after(log):
             self.includes = more
             return True
@@ -133,40 +194,74 @@ class SourceProgram:
             and re.search(aid.symptom, log)
         ]
         self._aids += aids
-        return bool(aids) or self.pruner.drop_rejected(self._culprits(log))
+        if aids:
+            return True
+        skimmed = {file.name for file in self.scan.stream.skimmed}
+        if skimmed and any(not e.file or e.places[-1][0] in skimmed for e in errors):
+            self._read(self.scan.opening())  # The library has host code, or needs stand-ins.
+            return True
+        return self.pruner.drop_rejected(self._culprits(errors))
+
+    def _correct(self, errors: Sequence[Diagnostic]) -> bool:
+        """Reads the source again if the compiler has overturned a condition."""
+        places = {(e.file, e.line) for e in errors if verdicts.SYMPTOM in e.message}
+        found = verdicts.overturned(self.scan.stream, places) if places else {}
+        found = {site: holds for site, holds in found.items() if site not in self._exempt}
+        if found:
+            self._overturns.update(found.keys())
+            self._read(self.scan.reread(verdicts={**self.scan.reading.verdicts, **found}))
+            if self.scan.reading.names_host == self._supplier.is_for_nvcc:
+                self.source.correct(self.arch, self.scan)
+        return bool(found)
+
+    @property
+    def _exempt(self) -> set[DirectiveSite]:
+        return {site for site, count in self._overturns.items() if count >= _MAX_OVERTURNS}
 
     def _attempt(
         self, expressions: Sequence[str], outputs: Sequence[str], options: Sequence[str]
     ) -> nvrtc.Attempt:
         edits = self.pruner.edits()
-        prefix, heavy, rest = self._main(*self.scan.prelude(edits, self.wanted))
+        prelude = self._supplier.prelude(self.pruner, edits, self._has_long_int64)
+        if _MORE_MATH in self._aids:
+            prelude = prelude._replace(lines=self._supplier.more_overloads(edits) + prelude.lines)
+        prefix, heavy, rest = self._main(prelude)
         main = prefix + _includes(heavy) + "#pragma nv_hdrstop\n" * bool(heavy) + rest
-        headers = self.includes.texts(edits)
+        for file, checks in verdicts.checks(self.scan.stream, self._exempt).items():
+            edits[file] = [*edits.get(file, ()), *checks]
+        headers = self.includes.texts(edits) | prelude.texts
         headers.update(standins.closure([main, *headers.values()]))
+        if self._has_long_int64 and (prelude.headers or self.scan.stream.foreign):
+            headers = _linux_headers() | headers
         options = [*self._options(outputs), *options]
         options += ["--minimal"] * (_ALL_BUILT_INS not in self._aids and not heavy)
         if tile.is_used(self.scan):
             tile_options, tile_headers = tile.support()
             options, headers = [*options, *tile_options], tile_headers | headers
 
+        key = (prefix, self._has_long_int64, *heavy, *options)
+
         def compile_with(more: list[str]) -> nvrtc.Attempt:
             return nvrtc.run(main, headers, [*options, *more], expressions, outputs)
 
-        return (
-            precompiled.run((prefix, *heavy, *options), compile_with) if heavy else compile_with([])
-        )
+        return precompiled.run(key, compile_with) if heavy else compile_with([])
 
-    def _main(self, supplied: list[str], lines: str) -> tuple[str, list[str], str]:
+    def _main(self, prelude: Prelude) -> tuple[str, list[str], str]:
         """The main text: the settings, the headers to precompile, and what follows them."""
         stream = self.scan.stream
         settings, *files = self.scan.roots
         prefix = "".join(f"#define __CUDA_NO_{m}__\n" for aid in self._aids for m in aid.macros)
         is_configured = any(map(configures_headers, stream.defined.difference(self.source.macros)))
-        heavy = [] if is_configured else precompiled.heavy_headers([*stream.foreign, *supplied])
+        heavy = (
+            [] if is_configured else precompiled.heavy_headers([*stream.foreign, *prelude.headers])
+        )
         helpers = [aid.header for aid in self._aids if aid.header]
-        rest = _includes(helpers + supplied) + lines + _includes([file.alias for file in files])
+        helpers += [standins.FOLDER + "assert.h"] * ("NDEBUG" in self.source.macros)
+        rest = f"#define __JK_INT64 {'long' if self._has_long_int64 else 'long long'}\n"
+        rest += _includes(helpers + prelude.headers) + prelude.lines
+        rest += _includes([file.alias for file in files]) + "#undef pow\n" * bool(prelude.first)
         return (
-            prefix + settings.text,
+            prefix + settings.text + prelude.first,
             heavy,
             includes.DEFINITION + rest + probe.INCLUDE + self.epilogue,
         )
@@ -188,11 +283,11 @@ class SourceProgram:
             *(f"-I{folder}" for folder in toolkit.headers().folders),
         ]
 
-    def _culprits(self, log: str) -> list[tuple[SourceFile, int, str]]:
+    def _culprits(self, errors: Sequence[Diagnostic]) -> list[tuple[SourceFile, int, str]]:
         """For each error, the outermost of the user's lines that led to it."""
         files = {file.name: file for file in self.scan.files}  # Only these can be pruned.
         culprits = []
-        for error in errors_in(log):
+        for error in errors:
             name, line = error.places[-1]
             if name in files:
                 culprits.append((files[name], line, error.message.partition(": ")[2]))
@@ -213,10 +308,34 @@ class SourceProgram:
         skipped = sorted(filter(standins.is_host_only, self.scan.stream.foreign))
         lines += [f"dropped host-only includes: {', '.join(skipped)}"] * bool(skipped)
         lines += [f"{file.name}:{line}: {what}" for file, line, what in self.pruner.report()]
-        return "\n".join(lines)
+        return "\n".join([*lines, *(DIFFERENCE + text for text in self._differences())])
+
+    def _differences(self) -> Iterator[str]:
+        """Where the source had to be given another meaning than it has under nvcc."""
+        if not self._supplier.is_for_nvcc:
+            return
+        is_forced = not self._has_long_int64 and not self._supplier.has_own_long_long
+        is_named = self.scan.spell("long long") != "long long"
+        if is_forced and is_named and re.search(rf"{PLAIN_LONG}|size_t >", self.scan.selectors):
+            yield (
+                "this source compiles only if int64_t is `long long`, and not `long`, so it does "
+                "not select what is written for `long`. Write that for int64_t and uint64_t, and "
+                "cast where a `long long*` is needed."
+            )
+        if not self.scan.reading.names_host:
+            yield (
+                "the code that this source selects by __GNUC__, __linux__ or the host's processor "
+                "does not compile with NVRTC, so those macros were left undefined. Add "
+                "`&& !defined(__CUDACC_RTC__)` to its condition."
+            )
 
     def _is_our_doing(self, diagnostic: Diagnostic) -> bool:
         """Whether it calls something unused that what we dropped may have used."""
+        if (
+            "redefinition of macro" in diagnostic.message
+            and f"of {nvrtc.MAIN_NAME}" in diagnostic.message
+        ):
+            return True
         if "extra text" in diagnostic.message and includes.MACRO in "".join(diagnostic.details):
             return True  # The `>` of a computed `<a.h>` comes before ours.
         match = re.search(r'(\w+)(<.*>)?(\(.*)?" was (declared|set) but never', diagnostic.message)
@@ -226,7 +345,7 @@ class SourceProgram:
         """The error to raise for a failed `result`."""
         if unresolved := undefined.in_log(result.log, self.how_to_define()):
             return unresolved
-        log = re.sub(f'(?<="){includes.PREFIX}', "", result.log)
+        log = re.sub(f'(?<="){includes.PREFIX}|__jk_(?=pow\\b)', "", result.log)
         errors = errors_in(log) or diagnostics.parse(log)
         header = diagnostics.missing_include(errors)
         if header and (missing := toolkit.missing_header(header)):
@@ -255,6 +374,20 @@ class SourceProgram:
 
 def _includes(names: Sequence[str]) -> str:
     return "".join(f"#include <{name}>\n" for name in names)
+
+
+def _notes(error: Diagnostic) -> list[str]:
+    """The lines that the compiler adds to an error, without the one of the source."""
+    lines = error.details
+    return [
+        line for line, after in zip(lines, [*lines[1:], ""], strict=False) if after.strip() != "^"
+    ]
+
+
+@functools.cache
+def _linux_headers() -> dict[str, str]:
+    texts = toolkit.header_texts(*_WITH_INTEGER_TYPES)
+    return {name: constants.with_linux_types(text) for name, text in texts.items()}
 
 
 def errors_in(log: str) -> list[Diagnostic]:

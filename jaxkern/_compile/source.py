@@ -15,8 +15,9 @@ from jaxkern._compile import dtypes
 from jaxkern._compile.diagnostics import PythonLine
 from jaxkern._errors import ArgumentError
 from jaxkern._source.files import SourceFile, Tree, normalize
+from jaxkern._source.prelude import AS_NVRTC, DTYPE_MACROS
+from jaxkern._source.preprocess import Reading
 from jaxkern._source.scan import Scan
-from jaxkern._source.standard import PLATFORM_MACROS
 from jaxkern._toolchain import toolkit
 from jaxkern._toolchain.flags import Flags
 
@@ -41,11 +42,16 @@ class Source:
 
     def scan(self, arch: str) -> Scan:
         """The declarations for `arch`. A source that does not ask for the target is read once."""
-        found = self._scans.get("") or self._scans.get(arch)
+        found = self._scans.get(arch) or self._scans.get("")
         if found is None:
-            found = Scan(self.tree, self._roots(), self._predefined(arch))
+            reading = Reading(names_host=AS_NVRTC not in self.macros)
+            found = Scan(self.tree, self._roots(), self._predefined(arch), reading)
             found = self._scans.setdefault(arch if depends_on_target(found) else "", found)
         return found
+
+    def correct(self, arch: str, scan: Scan) -> None:
+        """Keeps a scan that has the compiler's verdicts, which spares later kernels an attempt."""
+        self._scans[arch] = scan
 
     def _roots(self) -> list[SourceFile]:
         """The files to read in turn. The stand-ins go after the first."""
@@ -64,8 +70,7 @@ class Source:
         number, suffix = re.findall(r"_(\d+)([af]?)", arch)[0]
         major, minor = toolkit.nvrtc().version
         year = self.flags.nvrtc[0][-2:]
-        macros: dict[str, object] = dict.fromkeys(("__CUDACC__", "__CUDACC_RTC__", "__NVCC__"), 1)
-        macros |= PLATFORM_MACROS
+        macros: dict[str, object] = dict.fromkeys(("__CUDACC__", "__CUDACC_RTC__"), 1)
         macros["__cplusplus"] = {"17": 201703, "20": 202002}.get(year, 202302)
         macros |= {"__CUDACC_VER_MAJOR__": major, "__CUDACC_VER_MINOR__": minor}
         macros |= dict.fromkeys(("CUDA_VERSION", "CUDART_VERSION"), major * 1000 + minor * 10)
@@ -87,7 +92,7 @@ def configures_headers(macro: str) -> bool:
 
 def depends_on_target(scan: Scan) -> bool:
     """Whether the source mentions the macros that name the target."""
-    return any("__CUDA_ARCH" in file.text for file in scan.files)
+    return any("__CUDA_ARCH" in file.text for file in scan.stream.bases)
 
 
 def checked_macros(defines: object) -> Defines:
@@ -114,7 +119,10 @@ def _macro_text(name: str, value: Any) -> str:
     if value is float or value is int:  # NumPy would make them 64 bits wide.
         return str(value.__name__)
     if value is None or isinstance(value, numbers.Integral):
-        return str(1 if value is None else int(value))
+        number = 1 if value is None else int(value)
+        if number == -(2**63):  # Its digits alone would be unsigned, and so would their negation.
+            return f"({number + 1} - 1)"
+        return f"{number}u" if 2**63 <= number < 2**64 else str(number)
     if isinstance(value, float):
         if math.isfinite(value):
             return repr(value)
@@ -131,7 +139,7 @@ def _macro_text(name: str, value: Any) -> str:
         with contextlib.suppress(TypeError):  # as for the abstract np.floating
             dtype = np.dtype(np.complex64 if value is complex else value)
             if dtype.kind != "O":
-                return dtypes.spell(dtype.name)
+                return DTYPE_MACROS.get(ctype := dtypes.spell(dtype.name), ctype)
     raise ArgumentError(
         f"The macro {name} must be a number, a bool, a dtype or C++ text, got {value!r}."
     )

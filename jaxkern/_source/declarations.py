@@ -23,6 +23,7 @@ _NOT_NAMES = ATTRIBUTES | TYPE_WORDS | {"decltype", "sizeof", "static_assert", "
 _AFTER_PARAMETERS = ATTRIBUTES | {"const", "volatile", "override", "final", "try", "__restrict__"}
 _AFTER_NAME = (";", "=", "[", "{", ":", "final", "__attribute__")
 _CLASS_KEYS = ("struct", "class", "union", "enum")
+_BINDING = "nv_exec_check_disable|hd_warning_disable"  # the pragmas that are about one declaration
 _DEVICE = re.compile(r"__(device|tile|constant|shared|managed)__|[A-Z\d_]*DEVICE[A-Z_]*")
 
 
@@ -105,6 +106,11 @@ class Outline:
         while index < span.stop:
             if texts[index] == ";" or (parent and texts[index + 1 : index + 2] == [":"]):
                 index += 1 if texts[index] == ";" else 2  # An empty declaration, or `public:`.
+                continue
+            if texts[index] == "_Pragma" and not re.search(
+                _BINDING, "".join(texts[index : index + 3])
+            ):
+                index = self._inside(index + 1, span.stop).stop + 1  # It outlives what follows.
                 continue
             found = Declaration(index, scope, parent)
             self._read(found, span.stop)

@@ -8,8 +8,6 @@ and `fingerprints` stands for what is found there.
 from __future__ import annotations
 
 import bisect
-import codecs
-import contextlib
 import functools
 import os
 import re
@@ -19,28 +17,33 @@ from collections.abc import Mapping, Sequence
 from jaxkern._errors import CompileError
 from jaxkern._source import standins
 from jaxkern._source.disk import Disk
-from jaxkern._source.tokens import SourceTokens, tokenize
+from jaxkern._source.tokens import SourceTokens, directives, tokenize
 
 MAX_SOURCE_BYTES = 64 << 20
 """For a source and its own headers together."""
 
 MAX_INCLUDE_DEPTH = 200
 
-_BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
+# Only comments hold anything but ASCII. In the last three a character may end in a backslash's
+# byte, which would continue its comment. Any other encoding loses nothing by being read as UTF-8.
+_ENCODINGS = (
+    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"),
+    *("utf-32", "utf-32-le", "utf-32-be", "cp932", "gb18030", "big5"),
 )
 
 INLINE_NAME = "source.cu"
-# In angle brackets, these and the standard headers do not mean a file beside the source.
+# Unless they are beside their includer, these and the standard headers are not the source's own.
 _CUDA_NAMES = ("mma.h", "math_constants.h", "math_functions.h", "vector_types.h", "cuda_fp16.h")
+_OF_A_TOOLKIT = r"""(?x) (cccl|crt|cub|cuda|nv|thrust|cooperative_groups)/.*
+    | (cuda\w*|curand\w*|cuComplex|cooperative_groups|mma|sm_\w+|channel_descriptor
+      | host_(config|defines)|math_constants|\w+_(functions|types)|device_launch\w+)\.(h|hpp)"""
+_IN_PYTORCHS_FOLDER = ("torch/all.h", "torch/extension.h", "ATen/ATen.h", "c10/macros/Macros.h")
+_LIBRARY_BYTES = 256 << 10
+_NVRTC_MARKS = ("__CUDACC_RTC__", "cuda/std/")
 
-_REQUEST = (
-    r"(?:\#[ \t]*+include|(?P<test>__has_include)[ \t]*+\()(?:[ \t]|\\\n|/\*[^*\n]{0,80}\*/)*+"
-    r'(?P<header>"[^"\n]{1,1024}+"|<[^>\n]{1,1024}+>)'
-)
+# Each starts with a literal, which makes a search through megabytes quick.
+_HEADER = r'(?:[ \t]|\\\n|/\*[^*\n]{0,80}\*/)*+(?P<header>"[^"\n]{1,1024}+"|<[^>\n]{1,1024}+>)'
+_REQUESTS = (rf"\#[ \t]*+include{_HEADER}", rf"__has_include[ \t]*+\({_HEADER}")
 
 _GAP = r"(?:[ \t]|\\\n|/\*(?s:.{0,999}?)\*/)*+"
 _INCLUDE = rf"\#{_GAP}include\b"
@@ -63,29 +66,25 @@ def check_size(size: int, what: str) -> None:
 
 
 def decode(data: bytes) -> str:
-    """The text of a file in any Unicode encoding. Other encodings keep their ASCII part."""
-    for mark, encoding in _BYTE_ORDER_MARKS:
-        if data.startswith(mark):
-            return data.decode(encoding, "replace")
-    head = data[:4096]
-    even, odd = head[::2].count(0), head[1::2].count(0)
-    if max(even, odd) > len(head) // 8:
-        return data.decode("utf-16-be" if even > odd else "utf-16-le", "replace")
-    with contextlib.suppress(UnicodeDecodeError):
-        return data.decode()
-    data = data.removeprefix(codecs.BOM_UTF8)
-    # A two-byte character may end in a backslash's byte, which would continue its comment.
-    if re.search(rb"[\x81-\xfe]\\[ \t]*[\r\n]", data):
-        for encoding in ("cp932", "gb18030", "big5"):
-            with contextlib.suppress(UnicodeDecodeError):
-                if not re.search(r"[^\0-\x7f]\\[ \t]*[\r\n]", text := data.decode(encoding)):
-                    return text
-    return data.decode("cp1252", "replace")
+    """The text of a file, however it was saved."""
+    import chardet
+
+    found = chardet.detect(
+        data, max_bytes=MAX_SOURCE_BYTES, include_encodings=_ENCODINGS, no_match_encoding="utf-8"
+    )
+    return data.decode(found["encoding"] or "utf-8", "replace")
+
+
+def with_unix_lines(text: str) -> str:
+    """`text` with each kind of line end as a line feed."""
+    if "\r" not in text:
+        return text
+    return text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def normalize(text: str) -> str:
     """`text` with Unix line ends, a final newline, and no marks that would end it early."""
-    text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace("\r", "\n")
+    text = with_unix_lines(text)
     text = text.rstrip("\x1a\0").replace("\0", "\\000")  # As a "\0" in a Python string meant.
     if not text.isascii():
         text = text.replace("\ufeff", "").replace("\xa0", " ").encode(errors="replace").decode()
@@ -98,15 +97,21 @@ class SourceFile:
     def __init__(self, name: str, text: str, label: str, folder: str | None = None) -> None:
         self.name, self.text, self.label, self.folder = name, text, label, folder
         self.alias = "./" + name  # For the compiler, where a bare name would hide CUDA's header.
+        self.may_be_skimmed = False  # In a large library, only the directives are read at first.
+        self.is_for_nvrtc = False  # Its library provides for NVRTC, and needs no help.
 
     @functools.cached_property
     def tokens(self) -> SourceTokens:
         return tokenize(self.text)
 
     @functools.cached_property
+    def directives(self) -> SourceTokens:
+        return directives(self.text)
+
+    @functools.cached_property
     def requests(self) -> list[re.Match[str]]:
         """Every literal `#include` and `__has_include`, whether or not an `#if` selects it."""
-        return list(re.finditer(_REQUEST, self.text)) if "include" in self.text else []
+        return [match for pattern in _REQUESTS for match in re.finditer(pattern, self.text)]
 
     @functools.cached_property
     def computed(self) -> list[tuple[int, str, str]]:
@@ -116,7 +121,9 @@ class SourceFile:
             return []
         return [
             (start, token, token[match.end() :])
-            for token, start in zip(*self.tokens, strict=True)
+            for token, start in zip(
+                *(self.directives if self.may_be_skimmed else self.tokens), strict=True
+            )
             if token[0] == "#" and (match := re.match(_INCLUDE, token)) and start not in literal
         ]
 
@@ -127,6 +134,9 @@ class SourceFile:
     @functools.cached_property
     def _line_starts(self) -> list[int]:
         return [0, *(match.end() for match in re.finditer("\n", self.text))]
+
+    def token_at(self, offset: int) -> str:
+        return self.tokens.texts[bisect.bisect_left(self.tokens.starts, offset)]
 
     def line_number(self, offset: int) -> int:
         return bisect.bisect_right(self._line_starts, offset)
@@ -168,7 +178,8 @@ class Tree:
         home = [os.path.dirname(path)] if path else []
         # A second CUDA toolkit's headers must not mix with those that match the compiler.
         self.toolkits = [f for f in folders if self.disk.find(f + "/cuda_runtime.h")]
-        self.folders = home + [f for f in folders if f not in self.toolkits]
+        self.folders = home + [f for f in folders if f not in home]
+        self._given_folders = list(folders)
         self._headers = {os.path.normpath(name): value for name, value in headers.items()}
         self._files: dict[str, SourceFile] = {}
         self._names: set[str] = set()
@@ -176,7 +187,23 @@ class Tree:
         self._size = 0
         self._lock = threading.RLock()
         self.main = self._add_path(path, text) if path else self._add("", INLINE_NAME, text, "")
-        self.reach([self.main])
+        self._mark_libraries(self.reach([self.main]))
+
+    def _mark_libraries(self, files: Sequence[SourceFile]) -> None:
+        """Marks the files of each large library, such as `cute/`."""
+        found: dict[str, list[SourceFile]] = {}
+        for file in files:
+            for folder in self._given_folders:
+                top, slash, _ = file.label.removeprefix(folder + "/").partition("/")
+                if top and slash and file.label.startswith(folder + "/"):
+                    found.setdefault(f"{folder}/{top}", []).append(file)
+                    break
+        for group in found.values():
+            if self.main not in group and sum(len(file.text) for file in group) > _LIBRARY_BYTES:
+                is_for_nvrtc = all(any(m in file.text for file in group) for m in _NVRTC_MARKS)
+                for file in group:
+                    file.is_for_nvrtc = is_for_nvrtc
+                    file.may_be_skimmed = is_for_nvrtc or not _is_of_a_program(file)
 
     def reach(self, roots: Sequence[SourceFile]) -> list[SourceFile]:
         """The `roots` and every file that they may include, at any depth."""
@@ -210,18 +237,32 @@ class Tree:
                     key, key, self._headers[key], key, os.path.dirname(key)
                 )
         substitute = standins.substitute(name)
-        if standins.is_pytorch(name) or name.startswith(("pybind11/", "Python.h")):
-            return ""
-        folders = self.folders
-        if substitute is not None:  # The C library's own headers are for the host.
-            folders = [f for f in folders if not self.disk.find(f + "/features.h")]
-        if beside is None and (substitute is not None or name in _CUDA_NAMES):
-            folders = [f for f in folders if f != self.main.folder]
-        paths = [*relative, name, *(os.path.join(folder, name) for folder in folders)]
-        for path in paths:
+        for folder in self._places(beside, name, substitute is not None):
+            path = os.path.join(folder, name)
             if os.path.isabs(path) and (real := self.disk.find(path)):
                 return self._files.get(real) or self._add_path(path, read(path, self.disk))
         return substitute
+
+    def _places(self, beside: str | None, name: str, is_replaced: bool) -> list[str]:
+        """The folders to search, in nvcc's order, and then the source's own as a courtesy."""
+        if name.startswith(("pybind11/", "Python.h")):
+            return []
+        folders = self._given_folders
+        if is_replaced:  # The C library's own headers are for the host.
+            folders = [f for f in folders if not self.disk.find(f + "/features.h")]
+        if self.toolkits and (is_replaced or re.fullmatch(_OF_A_TOOLKIT, name)):
+            folders = [f for f in folders if f not in self.toolkits]
+        folders = [beside or "", *folders]
+        is_known = is_replaced or name in _CUDA_NAMES
+        if self.main.folder and (not is_known or beside == ""):
+            folders.append(self.main.folder)
+        if standins.is_pytorch(name):
+            return [
+                folder
+                for folder in folders
+                if not any(self.disk.find(f"{folder}/{mark}") for mark in _IN_PYTORCHS_FOLDER)
+            ]
+        return folders
 
     def _add_path(self, path: str, text: str) -> SourceFile:
         label = os.path.normpath(path)
@@ -240,6 +281,11 @@ class Tree:
         self._names.add(name)
         file = self._files[key] = SourceFile(name, normalize(text), label, folder)
         return file
+
+
+def _is_of_a_program(file: SourceFile) -> bool:
+    headers = (request["header"][1:-1] for request in file.requests)
+    return any(map(standins.is_pytorch, headers)) or "__global__" in file.text
 
 
 def check_depth(depth: int, file: SourceFile) -> None:

@@ -14,10 +14,11 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 
-from jaxkern._source import standins
+from jaxkern._source import constants, standins
 from jaxkern._source.blanking import Edit, apply
 from jaxkern._source.files import SourceFile, Tree
 from jaxkern._source.preprocess import Stream
+from jaxkern._source.tokens import uncommented
 
 MACRO = "__JK_HEADER"
 DEFINITION = f"#define {MACRO}(site, ...) <{standins.FOLDER}site/__VA_ARGS__>\n"
@@ -44,6 +45,9 @@ class Includes:
         """Whether `files` and `links` tell all that the compiler will read."""
         # The compiler looks for the operand of `__has_include(MACRO)` by its plain name.
         tested = {h[1:-1]: tree.resolve(file, h) for file, h in stream.tested if unfollowed}
+        self._tested_standard = [
+            h[1:-1] for f, h in stream.tested if tested.get(h[1:-1]) == "" and self._exists(f, h)
+        ]
         self._tested = {name: file for name, file in tested.items() if isinstance(file, SourceFile)}
         if self._tested:
             self.files = tree.reach([*self.files, *self._tested.values()])
@@ -78,12 +82,15 @@ class Includes:
         """Each file by its alias, after `edits`, with its includes pointing at those aliases."""
         numbers = {site: number for number, site in enumerate(self._sites)}
         texts = {name: f'#include "{file.alias}"\n' for name, file in self._tested.items()}
+        texts |= dict.fromkeys(self._tested_standard, "\n")
         for file in self.files:
             changes = list(edits.get(file, ()))
             for start, directive, operand in file.computed:
-                line = f"#include {MACRO}({numbers[file, start]}, {_uncommented(operand)})"
+                line = f"#include {MACRO}({numbers[file, start]}, {uncommented(operand)})"
                 changes.append((start, start + len(directive), line + "\n" * directive.count("\n")))
-            texts[file.alias] = self._redirect(file, apply(file.text, changes))
+            text = self._redirect(file, apply(file.text, changes) if changes else file.text)
+            is_for_nvcc = not file.is_for_nvrtc
+            texts[file.alias] = constants.with_private_names(text) if is_for_nvcc else text
         for number, header in self._named:
             file, start = self._sites[number]
             texts[f"{standins.FOLDER}{number}/{header.removesuffix('>')}"] = (
@@ -96,27 +103,24 @@ class Includes:
         found = self._tree.resolve(file, header)
         name = found.alias if isinstance(found, SourceFile) else found
         # In quotes, CUDA's own headers would be looked for in the working directory too.
-        return f"<{header[1:-1]}>" if name is None else f'"{name or standins.FOLDER + "empty.h"}"'
+        return (
+            f"<{header[1:-1]}>" if name is None else f'"{name or standins.remnant(header[1:-1])}"'
+        )
+
+    def _exists(self, file: SourceFile, header: str) -> bool:
+        """Whether `__has_include` may be true. A library's code for NVRTC knows what that lacks."""
+        is_standard = standins.is_standard(header[1:-1]) and not file.is_for_nvrtc
+        return is_standard or self._tree.resolve(file, header) != ""
 
     def _redirect(self, file: SourceFile, text: str) -> str:
         changes = []
         written = {request["header"] for request in file.requests}
-        for request in SourceFile("", text, "").requests:
+        for request in (file if text is file.text else SourceFile("", text, "")).requests:
             header = request["header"]
-            if header in written and not (
-                request["test"] and self._tree.resolve(file, header) == ""
-            ):
+            if header in written and (request[0][0] == "#" or self._exists(file, header)):
                 changes.append((*request.span("header"), self._target(file, header)))
         return apply(text, changes)
 
 
 def _trimmed(header: str) -> str:
     return f"<{header[1:-1].strip()}>" if header[0] == "<" else header
-
-
-def _uncommented(operand: str) -> str:
-    """The operand on one line, without the comment that would swallow what is put after it."""
-    joined = operand.replace("\\\n", "")
-    return re.sub(
-        r'(?s)("[^"]*")|/\*.*?(?:\*/|\Z)|//.*', lambda match: match[1] or " ", joined
-    ).strip()

@@ -30,6 +30,11 @@ class _ExpansionEnd(str):
     """Marks where the expansion of the named macro ends."""
 
 
+def is_final(token: str) -> bool:
+    """Whether the token names a macro, but came out of that macro's own expansion."""
+    return isinstance(token, _Final)
+
+
 class Macros:
     """The macros in force, and a bound on the work of expanding them."""
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from jaxkern._source import blanking, standins
 from jaxkern._source.declarations import Category, Declaration, Outline
@@ -19,12 +19,15 @@ from jaxkern._source.tokens import join, words
 
 _HOST_CODE = "host code"
 _OTHER_KERNEL = ""
+_HOLLOW = "its objects, which hold data of the host's"
+# An abstract class has no objects, whose layout would be wrong without the members that went.
+_ABSTRACT = "{ virtual __device__ void holds_data_of_the_host() = 0;"
 _CALLED_UNNAMED = words("operator begin end get swap")
 _NOT_VARIABLES = words("""
     const constexpr typedef using static_assert namespace template struct class union enum concept
 """)
 _HOST_SCOPES = words("at c10 torch py pybind11")
-_HOST_ERROR = r"""(?x) namespace\ "(std|at|c10|torch|thrust)"\ has\ no | exception\ handling
+_HOST_ERROR = r"""(?x) namespace\ "(std|at|c10|torch|thrust)(::\w+)*"\ has\ no | exception\ handling
     | identifier\ "(cu[a-zA-Z]*[A-Z]\w*|s?rand|exit|abort|f(open|close|read|write)|FILE|std\w+)" """
 
 
@@ -33,10 +36,18 @@ class Pruner:
 
     Host code and other kernels go at once. In a source that has host code, anything else that
     the compiler rejects goes too, unless a chain of names leads to it from what is wanted.
+    `is_in_library` tells the names that a library, whose tokens were not read, may use.
     """
 
-    def __init__(self, stream: Stream, outline: Outline, wanted: Iterable[str]) -> None:
-        self._stream, self._texts = stream, stream.texts
+    def __init__(
+        self,
+        stream: Stream,
+        outline: Outline,
+        wanted: Iterable[str],
+        is_in_library: Callable[[str], bool],
+    ) -> None:
+        self._stream, self._texts, self._is_in_library = stream, stream.texts, is_in_library
+        self._openings: dict[Declaration, Declaration] = {}  # of the classes that were hollowed
         self._all = outline.declarations if outline.balanced else []
         self._wanted = _CALLED_UNNAMED.union(wanted)
         self._by_name: dict[str, list[Declaration]] = defaultdict(list)
@@ -54,6 +65,42 @@ class Pruner:
             or any(map(standins.is_host_only, stream.foreign))
             or "cuda_tile.h" in stream.foreign  # Older compilers reject Tile code just as well.
         )
+        if self._has_host_code:
+            self._drop_users_of_host_types()
+
+    def _drop_users_of_host_types(self) -> None:
+        """Drops at once what the compiler would reject, which saves it an attempt for each."""
+        for found in self._all:
+            for member in found.members if found not in self.dropped else ():
+                if self._is_host_method(member) and self._has_host_type(member):
+                    self.dropped[member] = _HOST_CODE
+        needed, gone = self._closure(()), set[str]()
+        for found in self._all:
+            if found in needed or found in self.dropped or "namespace" in found.words:
+                continue
+            if self._has_host_type(found) or (gone and gone & self._mentions(found)):
+                self.dropped[found] = _HOST_CODE
+                gone.update(found.names if found.category is not Category.FUNCTION else ())
+        if gone:
+            self._drop_unused()
+
+    def _is_host_method(self, found: Declaration) -> bool:
+        is_function = found.category is Category.FUNCTION
+        return (
+            is_function and self._is_unmarked(found) and not found.words & {"virtual", "override"}
+        )
+
+    def _has_host_type(self, found: Declaration) -> bool:
+        """Whether what is left of it names a type such as `std::vector`."""
+        for span in self._remaining(found):
+            tokens = self._texts[span.start : span.stop]
+            for at in (i for i, token in enumerate(tokens[1:-1]) if token == "::"):
+                scope, name = tokens[at], tokens[at + 2]
+                if not standins.is_host_type(scope, name) or tokens[at - 2 : at] == ["cuda", "::"]:
+                    continue
+                if not any(scope in d.scope for d in self._by_name.get(name, ())):
+                    return True
+        return False
 
     def _drop_unused(self) -> None:
         optional = {d for d in self._all if d.is_kernel or self._is_unmarked(d)}
@@ -99,12 +146,21 @@ class Pruner:
         return reached
 
     def _mentions(self, declaration: Declaration) -> set[str]:
-        names, index = set(), declaration.first
+        spans = self._remaining(declaration)
+        return set().union(*(self._texts[span.start : span.stop] for span in spans))
+
+    def _remaining(self, declaration: Declaration) -> Iterator[range]:
+        """Its tokens, without those of the members that went."""
+        index = declaration.first
         for member in declaration.members:
             if member in self.dropped:
-                names.update(self._texts[index : member.first])
+                yield range(index, member.first)
                 index = member.stop
-        return names.union(self._texts[index : declaration.stop])
+        yield range(index, declaration.stop)
+
+    def needs(self, name: str) -> bool:
+        """Whether a chain of names leads to this one from what is wanted."""
+        return name in self._wanted or any(name in self._mentions(d) for d in self._closure(()))
 
     def declares(self, name: str) -> bool:
         """Whether the source declares the name at namespace scope."""
@@ -125,27 +181,74 @@ class Pruner:
             return False
         needed, before = self._closure(()), len(self.dropped)
         types = (d for d in self.dropped if d.category is not Category.FUNCTION and not d.parent)
-        gone = {name for declaration in types for name in declaration.names}
+        gone = {name for declaration in (*types, *self._openings) for name in declaration.names}
         for file, line, message in errors:
             for found in list(self._at(file, line)) if "static assertion" not in message else ():
-                if found not in self.dropped:
+                if found in needed and self._holds_host_data(found, file, line, gone, message):
+                    bases = self._texts[found.bases.start : found.bases.stop]
+                    self._hollow(found, needed, message.split('"')[-2] in bases)
+                elif found not in self.dropped:
                     victims = self._victims(found, needed, gone, message)
                     self.dropped |= {d: message for d in victims if d not in self.dropped}
         return len(self.dropped) > before
+
+    def _holds_host_data(
+        self, found: Declaration, file: SourceFile, line: int, gone: set[str], message: str
+    ) -> bool:
+        """Whether it is a class, and the error is that a base or a field has a type of the host."""
+        if found.category is not Category.CLASS or found.words & {"union", "enum"}:
+            return False
+        members = list(self._at(file, line, found.members))
+        spans = [range(m.first, m.stop) for m in members if _is_field(m)] + [found.bases]
+        names = {token for span in spans for token in self._texts[span.start : span.stop]}
+        return not names.isdisjoint(message.split('"')[1::2]) and _blames_host(message, gone)
+
+    def _hollow(self, found: Declaration, needed: set[Declaration], with_bases: bool) -> None:
+        """Leaves a class its constants and its types, unless the kernel plainly uses an object."""
+        assert found.body is not None
+        for user in needed - {found}:
+            tokens = self._texts[user.first : user.stop]
+            for at in (i for i, token in enumerate(tokens[:-1]) if token == found.name):
+                is_measured = tokens[at - 2] in ("sizeof", "alignof")
+                if tokens[at + 1] != "::" and (
+                    is_measured or (user.is_kernel and user.first + at in user.parameters)
+                ):
+                    return
+        first = found.bases.start if with_bases else found.body.start
+        if found in self._openings and self._openings[found].first < first:
+            return
+        opening = self._openings[found] = Declaration(first - 1, found.scope, found)
+        opening.stop, opening.names = found.body.start, [found.name]
+        self.dropped[opening] = _HOLLOW
+        for member in found.members:
+            is_method = member.category is Category.FUNCTION and "static" not in member.words
+            if is_method or _is_field(member):
+                self.dropped.setdefault(member, "")
+        for user in self._all:
+            for member in user.members:
+                takes_it = (
+                    found.name in self._texts[member.parameters.start : member.parameters.stop]
+                )
+                if takes_it and self._is_host_method(member):
+                    self.dropped.setdefault(member, _HOST_CODE)
 
     def _victims(
         self, found: Declaration, needed: set[Declaration], gone: set[str], message: str
     ) -> list[Declaration]:
         """What may go, given that the compiler rejects `found` with `message`."""
         parent = found.parent
-        if parent is None and (found not in needed or found.is_instantiation):
+        if parent is None and found.is_instantiation:
             return [found]
+        if parent is None and found not in needed:
+            is_hook = found.specialized or (found.on_device and not found.is_kernel)
+            if not (is_hook and self._is_in_library(found.name)):
+                return [found]
         namesakes = self._by_name.get(found.name, [])
         if parent:
             namesakes = [member for member in parent.members if member.name == found.name]
-        blames_host = re.search(_HOST_ERROR, message) or gone.intersection(message.split('"')[1::2])
+        blames_host = _blames_host(message, gone)
         changes_layout = parent and (
-            found.category is not Category.FUNCTION or "virtual" in found.words
+            _is_field(found) or found.category is Category.CLASS or "virtual" in found.words
         )
         if found.is_kernel or changes_layout:
             return []
@@ -177,13 +280,15 @@ class Pruner:
             for scope, token in zip(["", "", *tokens], tokens, strict=False)
         )
 
-    def _at(self, file: SourceFile, line: int) -> Iterator[Declaration]:
+    def _at(
+        self, file: SourceFile, line: int, among: list[Declaration] | None = None
+    ) -> Iterator[Declaration]:
         """The declarations and members that touch a line."""
         if file not in self._stream.bases:
             return
         start, end = (self._stream.bases[file] + offset for offset in file.line_span(line))
         starts, ends = self._stream.starts, self._stream.ends
-        level = self._all
+        level = self._all if among is None else among
         while level:
             level = [d for d in level if starts[d.first] <= end and start < ends[d.stop - 1]]
             yield from level
@@ -192,7 +297,8 @@ class Pruner:
     def edits(self) -> dict[SourceFile, list[blanking.Edit]]:
         """The edits that take out what was dropped."""
         kept = (declaration for declaration in self._all if declaration not in self.dropped)
-        return blanking.blank(self._stream, self.dropped, kept)
+        texts = {d: _ABSTRACT if reason == _HOLLOW else "" for d, reason in self.dropped.items()}
+        return blanking.blank(self._stream, texts, kept)
 
     def report(self) -> list[tuple[SourceFile, int, str]]:
         """The file, line and description of all that was dropped, other kernels aside."""
@@ -203,3 +309,15 @@ class Pruner:
                 what = f"dropped {found.category.value} `{name}`: {reason}"
                 lines.append((*self._stream.line_of(found.first), what))
         return lines
+
+
+def _is_field(member: Declaration) -> bool:
+    is_data = member.category is Category.OTHER and member.parent is not None
+    return is_data and member.words.isdisjoint(
+        ("static", "using", "typedef", "friend", "static_assert")
+    )
+
+
+def _blames_host(message: str, gone: set[str]) -> bool:
+    """Whether an error is about a name of the host's libraries, or about one that is `gone`."""
+    return bool(re.search(_HOST_ERROR, message) or gone.intersection(message.split('"')[1::2]))

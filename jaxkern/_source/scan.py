@@ -6,10 +6,10 @@ import functools
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
-from jaxkern._source import standard, standins
-from jaxkern._source.blanking import Edit, apply
+from jaxkern._source import standins
 from jaxkern._source.declarations import (
     ATTRIBUTES,
     KERNEL_QUALIFIERS,
@@ -21,21 +21,26 @@ from jaxkern._source.files import SourceFile, Tree
 from jaxkern._source.heads import Head, head, parameter_names
 from jaxkern._source.includes import Includes
 from jaxkern._source.macros import Macros
-from jaxkern._source.preprocess import preprocess
+from jaxkern._source.preprocess import Reading, preprocess
 from jaxkern._source.pruning import Pruner
-from jaxkern._source.tokens import is_name, join, split, tokenize, words
+from jaxkern._source.tokens import is_name, join, split, tokenize
 
-_NAMESPACES = words("std cuda cuda::std thrust cub at c10")
+PLAIN_LONG = r"(?<!long )\blong\b(?! long| double)"
+"""The pattern of that type in `Scan.selectors`."""
 
 
 class Scan:
     """The declarations of `roots`, which are read in turn with the `predefined` macros."""
 
     def __init__(
-        self, tree: Tree, roots: Sequence[SourceFile], predefined: Mapping[str, object]
+        self,
+        tree: Tree,
+        roots: Sequence[SourceFile],
+        predefined: Mapping[str, object],
+        reading: Reading,
     ) -> None:
-        self.tree, self.roots = tree, roots
-        self.stream = preprocess(tree, roots, predefined)
+        self.tree, self.roots, self.predefined, self.reading = tree, roots, predefined, reading
+        self.stream = preprocess(tree, roots, predefined, reading)
         self.outline = Outline(self.stream.texts)
         self.includes = Includes(tree, [*roots, *self.stream.bases], self.stream)
         self.files = self.includes.files
@@ -43,6 +48,7 @@ class Scan:
         self.variables: list[str] = []
         self._classes: dict[str, list[Declaration]] = defaultdict(list)
         self._templates: dict[str, list[Declaration]] = defaultdict(list)
+        self._opened: dict[str, Scan | None] = {}
         for declaration in self.outline.declarations:
             self._index(declaration)
 
@@ -60,6 +66,23 @@ class Scan:
             self.variables += ["::".join((*declaration.scope, name)) for name in declaration.names]
         elif declaration.category is Category.CLASS:
             self._classes[declaration.name].append(declaration)
+
+    def reread(self, **changes: Any) -> Scan:
+        """The same source, with these fields of its `Reading` changed."""
+        return Scan(self.tree, self.roots, self.predefined, self.reading._replace(**changes))
+
+    def opening(self, pattern: str = "") -> Scan:
+        """The scan with those files of libraries read in full that match the pattern."""
+        if pattern not in self._opened:
+            names = {file.name for file in self.stream.skimmed if re.search(pattern, file.text)}
+            self._opened[pattern] = (
+                self.reread(opened=self.reading.opened | names) if names else None
+            )
+        return self._opened[pattern] or self
+
+    def is_in_library(self, name: str) -> bool:
+        """Whether a file that was only skimmed has the name."""
+        return any(re.search(word(name), file.text) for file in self.stream.skimmed)
 
     @functools.cached_property
     def uses_pytorch(self) -> bool:
@@ -91,14 +114,8 @@ class Scan:
         return result
 
     def may_hide_kernel(self, name: str) -> bool:
-        """Whether faulty text or a misjudged `#if` may hide a kernel. The compiler will say."""
+        """Whether faulty text may hide a kernel. The compiler will say."""
         texts = self.stream.texts
-        if name in self.stream.skipped and "__global__" in self.stream.skipped:
-            return any(
-                _declares_kernel(file.tokens.texts, name)
-                for file in self.stream.bases
-                if self.stream.foreign
-            )
         return _declares_kernel(texts, name) or (not self.outline.balanced and name in texts)
 
     def quote(self, declaration: Declaration) -> str:
@@ -110,14 +127,16 @@ class Scan:
 
     def class_head(self, name: str) -> Head | None:
         """The head of the class of that name, unless there are several."""
-        found = self._classes.get(name, [])
-        return head(self.stream.texts, found[0]) if len(found) == 1 else None
+        scan = self if name in self._classes else self.opening(rf"(struct|class)\s+{word(name)}")
+        found = scan._classes.get(name, [])
+        return head(scan.stream.texts, found[0]) if len(found) == 1 else None
 
     def alias_head(self, name: str) -> Head | None:
         """The head of the alias template of that name, unless anything else has the name."""
-        found = self._templates.get(name, [])
+        scan = self if name in self._templates else self.opening(rf"using\s+{word(name)}\s*=")
+        found = scan._templates.get(name, [])
         is_alias = len(found) == 1 and "using" in found[0].words and found[0].bases.start
-        return head(self.stream.texts, found[0]) if is_alias else None
+        return head(scan.stream.texts, found[0]) if is_alias else None
 
     def qualify(self, name: str, scope: tuple[str, ...]) -> str:
         """The name with those of the namespaces in `scope` that it is found in from there."""
@@ -158,41 +177,49 @@ class Scan:
     def pruner(self, wanted: str) -> Pruner:
         """What to drop when compiling for the names in the text `wanted`."""
         names = {*Macros(self.stream.macros.table).expand(split(wanted))}
-        return Pruner(self.stream, self.outline, filter(is_name, names))
-
-    def prelude(self, edits: Mapping[SourceFile, list[Edit]], extra: str) -> tuple[list[str], str]:
-        """The headers and lines that supply the names left after `edits`, and those in `extra`."""
-        used = _names(split(extra))
-        for file in self.stream.bases:
-            tokens = tokenize(apply(file.text, edits[file])) if file in edits else file.tokens
-            used |= _names(_with_directives_split(tokens.texts))
-        used |= standard.plain_names(self.stream.texts)  # Macros may have pasted these together.
-        if "using namespace std" in used:
-            used |= {"std::" + name for name in standard.unqualified(used - self._declared)}
-        return standins.supply(used, self._declared, self.stream.foreign)
+        return Pruner(self.stream, self.outline, filter(is_name, names), self.is_in_library)
 
     @functools.cached_property
-    def _declared(self) -> set[str]:
-        """The qualified names that the source brings itself."""
-        names = set(self.stream.defined)
-        # Code written for NVRTC has local constants such as M_PI.
-        assigned = (a for a, b in itertools.pairwise(self.stream.texts) if b == "=" and a.isupper())
-        names |= standard.plain_names(set(assigned))
+    def selectors(self) -> str:
+        """The types that specialisations, overloads and `is_same` select by, as one text."""
+        texts, parts = self.stream.texts, []
         for found in self.outline.declarations:
-            is_alias = "=" in self.stream.texts[found.first : found.stop]
-            borrows = "using" in found.words and not is_alias
-            overloads = found.category is Category.FUNCTION and not found.scope
-            if not (borrows or overloads or found.specialized):
-                names.update("::".join((*found.scope, name)) for name in found.names)
-        return names
+            if found.specialized and found.category is not Category.FUNCTION:
+                parts += texts[found.first : found.body.start if found.body else found.stop]
+            elif found.specialized or len(self.overloads(found.qualified_name)) > 1:
+                parts += texts[found.first : found.parameters.stop + 1]
+        for at in (i for i, token in enumerate(texts) if token in ("is_same", "is_same_v")):
+            parts += itertools.takewhile(lambda token: token != ">", texts[at : at + 16])
+        return " ".join(parts)
+
+    def spell(self, ctype: str) -> str:
+        """The type of a dtype, which is given as CUDA's library has it, as this source has it."""
+        if ctype.startswith("cuda::std::complex") and self._uses_std_complex:
+            return ctype.removeprefix("cuda::")
+        if ctype.endswith("long long") and self._uses_int64:
+            return "uint64_t" if ctype.startswith("unsigned") else "int64_t"
+        return ctype
+
+    @functools.cached_property
+    def _uses_std_complex(self) -> bool:
+        if "complex" not in self.stream.texts:
+            return False
+        text = " ".join(self.stream.texts)
+        pattern = r"(?<!cuda :: )std :: complex|using namespace std\b"
+        return "cuda :: std :: complex" not in text and bool(re.search(pattern, text))
+
+    @functools.cached_property
+    def _uses_int64(self) -> bool:
+        """A source that selects by `long long` alone is launched with that."""
+        if re.search(rf"int64_t|{PLAIN_LONG}", self.selectors):
+            return True
+        is_named = not {"int64_t", "uint64_t"}.isdisjoint(self.stream.texts)
+        return "long long" not in self.selectors and (is_named or self.uses_pytorch)
 
 
-def _with_directives_split(tokens: list[str]) -> Iterator[str]:
-    for token in tokens:
-        if token[0] == "#":
-            yield from split(token)
-        else:
-            yield token
+def word(name: str) -> str:
+    """The pattern of a whole word. It starts with a literal, which makes the search quick."""
+    return rf"{re.escape(name)}\b(?<!\w{re.escape(name)})"
 
 
 def _declares_kernel(texts: list[str], name: str) -> bool:
@@ -203,19 +230,3 @@ def _declares_kernel(texts: list[str], name: str) -> bool:
         if is_kernel and token == name and following == "(" and name not in ATTRIBUTES:
             return True
     return False
-
-
-def _names(tokens: Iterable[str]) -> set[str]:
-    """The names among `tokens`, on their own and in the namespaces that have stand-ins."""
-    names: set[str] = set()
-    path = older = old = ""
-    for token in tokens:
-        if token.isidentifier():
-            path = f"{path}::{token}" if old == "::" and path in _NAMESPACES else token
-            names.update((token, path))
-            if token == "std" and (older, old) == ("using", "namespace"):
-                names.add("using namespace std")
-        elif token != "::":
-            path = ""
-        older, old = old, token
-    return names

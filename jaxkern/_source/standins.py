@@ -10,7 +10,8 @@ import os
 import re
 from collections.abc import Collection, Iterable, Iterator
 
-from jaxkern._source import standard
+from jaxkern._source import constants, standard
+from jaxkern._source.tokens import words
 
 FOLDER = "jaxkern/"
 """The compiler knows jaxkern's own headers by names that start with this."""
@@ -32,7 +33,19 @@ _HOST_HEADERS = r"""(?x)
 _HOST_API = r"""(?x)
     Tensor(Options)?|TORCH_\w+|AT_(DISPATCH|ERROR|ASSERT)\w*|PYBIND11_MODULE|cout|cerr|fprintf
     |[io](f|string)?stream|cudaStream_t|cuda(Malloc|Free|Memcpy|Memset|GetLastError|DeviceSynchronize)\w*"""
+_HOST_TYPES = {
+    "std": r"vector|(w|basic_)?string|string_view|(unordered_)?(map|set)|list|deque|queue|function"
+    r"|(shared|unique)_ptr|[io]?(f|string)?stream|cout|cerr|chrono|mutex|thread|\w+_error|exception",
+    **dict.fromkeys(
+        ("at", "c10", "torch"),
+        r"Tensor(Options|List|Base)?|optional|Device|IntArrayRef|ArrayRef|intrusive_ptr|IValue|Dict"
+        r"|CustomClassHolder|autograd|Generator",
+    ),
+    **dict.fromkeys(("py", "pybind11"), r"\w+"),
+    "thrust": r"(device|host)_vector",
+}
 _REPLACED = {"cub/cub.cuh": "cub.h", "thrust/complex.h": "thrust_complex.h", "cuda.h": "cuda.h"}
+_REPLACED |= dict.fromkeys(("assert.h", "cassert"), "assert.h")
 _BUILT_IN = ("device_launch_parameters.h", "device_functions.h", "cuda_runtime_api.h")
 
 
@@ -55,6 +68,9 @@ _BY_NAME = {
     },
     **_each(FOLDER + "std_algorithm.h", "thrust::swap"),
     **_each(FOLDER + "cuda.h", "CUtensorMap"),
+    **_each(FOLDER + "expansion.h", "__JK_EXPANDS_TO __JK_NOTHING"),
+    **_each(FOLDER + "dependent_launch.h", "cudaGridDependencySynchronize"),
+    **_each(FOLDER + "dependent_launch.h", "cudaTriggerProgrammaticLaunchCompletion"),
     **_each(FOLDER + "thrust_complex.h", "thrust::complex"),
     **_each(FOLDER + "cub_legacy.h", "cub::Sum cub::Max cub::Min cub::Difference cub::Equality"),
     **_each(FOLDER + "cub_legacy.h", "cub::LaneId cub::CTA_SYNC cub::WARP_SYNC"),
@@ -62,6 +78,14 @@ _BY_NAME = {
     **_each(FOLDER + "torch_complex.h", "c10::complex"),
     **_each(FOLDER + "torch_atomics.h", "gpuAtomicAdd gpuAtomicAddNoReturn gpuAtomicMul"),
     **_each(FOLDER + "torch_atomics.h", "gpuAtomicMax gpuAtomicMin"),
+}
+# These may not compile with every version of CUDA, so only a kernel that needs one gets it.
+_IF_NEEDED = {
+    f"thrust::{prefix}{kind}_iterator": f"thrust/iterator/{kind}_iterator.h"
+    for kind in words(
+        "constant counting discard permutation reverse transform transform_output zip"
+    )
+    for prefix in ("", "make_")
 }
 _WITH_CUBLAS = _each("cuda_fp16.h", "half half2")
 _WITH_PYTORCH = {
@@ -92,10 +116,42 @@ _PYTORCH_MACROS = {
     "C10_WARP_SIZE": " 32",
     "C10_LAUNCH_BOUNDS_1": "(threads) __launch_bounds__(threads)",
     "C10_LAUNCH_BOUNDS_2": "(threads, blocks) __launch_bounds__(threads, blocks)",
-    "CUDA_KERNEL_ASSERT": "(...) assert((__VA_ARGS__))",
+    "CUDA_KERNEL_ASSERT": "(...) ((__VA_ARGS__) ? void() : "  # NDEBUG leaves it on.
+    "__assertfail(#__VA_ARGS__, __FILE__, __LINE__, __PRETTY_FUNCTION__, 1))",
     "CUDA_KERNEL_LOOP": "(i, n) " + _LOOP.replace("type", "int"),
     "CUDA_KERNEL_LOOP_TYPE": "(i, n, type) " + _LOOP,
     "THCCeilDiv": "(a, b) (((a) + (b) - 1) / (b))",
+}
+_WIDTHS = {"": "unsigned", "l": "unsigned long", "ll": "unsigned long long"}
+_OF_BITS = {
+    "ctz": "trailing",
+    "clz": "leading",
+    "ffs": "first",
+    "popcount": "count",
+    "parity": "odd",
+}
+_GCC = {
+    **{
+        f"__builtin_{name}{suffix}": f"(...) ::__jk::__{ours}<{ctype}>(__VA_ARGS__)"
+        for name, ours in _OF_BITS.items()
+        for suffix, ctype in _WIDTHS.items()
+    },
+    **{
+        f"__builtin_bswap{bits}": f"(...) ::__jk::__swapped<unsigned {ctype}>(__VA_ARGS__)"
+        for bits, ctype in ((16, "short"), (32, "int"), (64, "long"))
+    },
+    **{f"__builtin_{name}": f" ::{name}" for name in ("memcpy", "memset", "fabs", "fabsf")},
+    **{
+        f"__builtin_{name}": "() __builtin_bit_cast(float, 0x7f800000)"
+        for name in ("inff", "huge_valf")
+    },
+    **{
+        f"__builtin_{name}": "() __builtin_bit_cast(double, 0x7ffull << 52)"
+        for name in ("inf", "huge_val")
+    },
+    "__builtin_nanf": "(text) __builtin_bit_cast(float, 0x7fc00000)",
+    "__builtin_nan": "(text) __builtin_bit_cast(double, 0xfffull << 51)",
+    "__builtin_trap": " __trap",
 }
 
 
@@ -105,6 +161,44 @@ def is_pytorch(header: str) -> bool:
 
 def is_host_only(header: str) -> bool:
     return is_pytorch(header) or bool(re.fullmatch(_HOST_HEADERS, header))
+
+
+def is_standard(header: str) -> bool:
+    """Whether any Linux has this header, of the C and C++ libraries or of POSIX."""
+    is_library = re.match(r"cu|nv|nccl|Python|mpi|windows|io\.h|format", header)
+    return header in standard.HEADERS or (
+        not is_library and header.rpartition("/")[0] in ("", "sys") and is_host_only(header)
+    )
+
+
+def is_host_type(scope: str, name: str) -> bool:
+    """Whether `scope::name` exists on the host alone."""
+    return scope in _HOST_TYPES and bool(re.fullmatch(_HOST_TYPES[scope], name))
+
+
+def macro_groups(header: str) -> list[str]:
+    """The groups of `constants.macros` that come with a header."""
+    return ["float", "stdint"] if is_pytorch(header) else constants.groups_of(header)
+
+
+def remnant(header: str) -> str:
+    """What to include for a header that is left out. `macro_headers` gives the text."""
+    return f"{FOLDER}{'_'.join(macro_groups(header)) or 'empty'}.h"
+
+
+def macro_headers(names: Collection[str], is_long: bool) -> dict[str, str]:
+    """The headers that define those of `names` that belong to them, where they are included."""
+    texts = {
+        f"{FOLDER}{group}.h": "#pragma once\n"
+        + "".join(
+            f"#undef {name}\n#define {name}{body}\n"
+            for name, body in table.items()
+            if name in names
+        )
+        for group, table in constants.macros(is_long).items()
+        if group
+    }
+    return texts | {f"{FOLDER}float_stdint.h": "".join(f'#include "{name}"\n' for name in texts)}
 
 
 def names_host_api(tokens: Iterable[str]) -> bool:
@@ -120,14 +214,24 @@ def substitute(header: str) -> str | None:
     return "" if is_empty else None
 
 
-def supply(used: set[str], declared: set[str], included: Collection[str]) -> tuple[list[str], str]:
+def if_needed(used: Collection[str]) -> dict[str, str]:
+    """The headers for those of `used` that a kernel gets only if it needs them."""
+    return {name: header for name, header in _IF_NEEDED.items() if name in used}
+
+
+def supply(
+    used: set[str], declared: set[str], included: Collection[str], is_long: bool
+) -> tuple[list[str], str]:
     """The headers and the lines that define the `used` names, which are plain or qualified."""
     has_pytorch = any(map(is_pytorch, included))
     has_cublas = any(header.startswith("cublas") for header in included)
     table = _BY_NAME | (_WITH_PYTORCH if has_pytorch else _WITH_CUBLAS if has_cublas else {})
     wanted = used - declared
     headers = [h for name, h in table.items() if name in wanted and h not in included]
-    library, lines = standard.supply(used, declared)
+    library, lines = standard.supply(used, declared, is_long)
+    for name in sorted(wanted.intersection(_GCC)):
+        lines += f"#define {name}{_GCC[name]}\n"
+        headers.append(FOLDER + "builtins.h")
     lines += "namespace thrust { using std::swap; }\n" * ("thrust::swap" in wanted)
     lines += "namespace at {} namespace c10 {} namespace torch {}\n" * (
         has_pytorch and not {"at", "c10", "torch"} & declared

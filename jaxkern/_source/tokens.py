@@ -44,6 +44,27 @@ def tokenize(text: str) -> SourceTokens:
     return tokens
 
 
+def directives(text: str) -> SourceTokens:
+    """The directives alone, found many times faster than all tokens."""
+    tokens, comment_end = SourceTokens([], []), 0
+    comments = re.compile(r"/(?:/[^\n]*+|\*.*?(?:\*/|\Z))", re.DOTALL).finditer(text)
+    comment = next(comments, None)
+    for match in re.compile(_DIRECTIVE, re.DOTALL).finditer(text):
+        start = match.start()
+        while comment and comment.start() < start:
+            comment_end, comment = comment.end(), next(comments, None)
+        if start >= comment_end and not text[text.rfind("\n", 0, start) + 1 : start].strip():
+            tokens.texts.append(match[0])
+            tokens.starts.append(start)
+    return tokens
+
+
+def uncommented(text: str) -> str:
+    """Part of a directive on one line, without a comment that would swallow what follows it."""
+    pattern = r"""(?s)("[^"]*"|'\\?.')|/\*.*?(?:\*/|\Z)|//.*"""
+    return re.sub(pattern, lambda match: match[1] or " ", text.replace("\\\n", "")).strip()
+
+
 def split(text: str) -> list[str]:
     """The tokens of a directive or an expression, where `#` is an operator."""
     pattern = _pattern("" if "#" in text else _DIRECTIVE + "|")  # Each takes milliseconds to build.

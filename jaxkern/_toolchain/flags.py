@@ -39,6 +39,7 @@ _TRANSLATED = """
 """
 # Options that touch their value. A mistake such as -lineinf is not taken for a library.
 _ATTACHED = r"(?s)-([DUIL].+|[Ot]\d+|Ofast|l(m|dl|rt|pthread|(cu|nv|nccl|mpi|gomp).*))"
+_TYPE = r"(bool|char|short|int|long|unsigned|float|double|half|true|false|\w+_t)[1-4]?"
 _FOR_PTXAS = {"maxrregcount", "fmad", "Ofast-compile"}
 
 
@@ -73,7 +74,8 @@ class Flags(NamedTuple):
 
 def translate(options: Iterable[str]) -> Flags:
     """Sorts nvcc's or NVRTC's options by who needs them. Unknown ones are refused."""
-    standard, nvrtc, ptxas, folders, includes = "c++17", [], [], [], []
+    standard, nvrtc, ptxas, includes = "c++17", [], [], []
+    folders: dict[str, list[str]] = {"include-path": [], "system-include": []}  # in this order
     macros: dict[str, str | None] = {}
     is_relocatable = False
     for option, value in _parse(options):
@@ -87,8 +89,8 @@ def translate(options: Iterable[str]) -> Flags:
                 macros |= _definitions(word)
         elif option.name == "undefine-macro":
             macros |= dict.fromkeys(value.split(","))
-        elif option.name in ("include-path", "system-include"):
-            folders += [os.path.abspath(os.path.expanduser(path)) for path in _paths(value)]
+        elif option.name in folders:
+            folders[option.name] += [os.path.abspath(os.path.expanduser(p)) for p in _paths(value)]
         elif option.name == "pre-include":
             includes += [os.path.abspath(p) if os.path.isfile(p) else p for p in _paths(value)]
         elif option.name in ("relocatable-device-code", "device-c", "dlink-time-opt"):
@@ -101,9 +103,8 @@ def translate(options: Iterable[str]) -> Flags:
             nvrtc += [f"--ptxas-options={word}" for word in words]
             ptxas += words
     nvrtc.insert(0, f"--std={standard}")
-    return Flags(
-        tuple(nvrtc), tuple(ptxas), macros, tuple(folders), tuple(includes), is_relocatable
-    )
+    searched = tuple(itertools.chain(*folders.values()))
+    return Flags(tuple(nvrtc), tuple(ptxas), macros, searched, tuple(includes), is_relocatable)
 
 
 def _paths(value: str) -> list[str]:
@@ -113,8 +114,13 @@ def _paths(value: str) -> list[str]:
 
 def _definitions(value: str) -> dict[str, str]:
     """The macros of one `-D`, which for nvcc may be a list such as `A=1,B=2`."""
-    is_list = re.fullmatch(r"\w+(,\w+)+|\w+(=[\w.+-]*)?(,\w+=[\w.+-]*)+", value)
-    items = (item.partition("=") for item in (value.split(",") if is_list else [value]))
+    first, *others = re.split(r"(?<!\\),", value)
+    # nvcc would split `T=char,int` too, and then fail. Whoever writes that means one macro.
+    is_list = all(re.fullmatch(rf"(?!{_TYPE}$)[A-Za-z_]\w*(=.*)?", item) for item in others)
+    items = (
+        item.replace("\\,", ",").partition("=")
+        for item in ([first, *others] if is_list else [value])
+    )
     return {name: text if equals else "1" for name, equals, text in items}
 
 

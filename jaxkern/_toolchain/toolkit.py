@@ -179,6 +179,17 @@ def headers() -> Headers:
     return Headers(tuple(dict.fromkeys(folders)), tuple(missing), repr(identity))
 
 
+def header_texts(*names: str) -> dict[str, str]:
+    """The texts of those of CUDA's headers that are installed."""
+    texts = {}
+    for name in names:
+        paths = (os.path.join(folder, name) for folder in headers().folders)
+        if path := next(filter(os.path.isfile, paths), None):
+            with open(path, encoding="utf-8", errors="replace") as stream:
+                texts[name] = stream.read()
+    return texts
+
+
 def missing_header(name: str) -> ToolchainError | None:
     """The error for a header that was not found, if a part of the toolkit is not installed."""
     is_ours = re.match(r"cuda|cub/|thrust/|crt/|nv/|mma\.h|cooperative_groups|cuComplex", name)

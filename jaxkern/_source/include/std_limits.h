@@ -63,5 +63,7 @@ template <> struct numeric_limits<long long> : __integer_limits<long long> {};
 template <> struct numeric_limits<unsigned long long> : __integer_limits<unsigned long long> {};
 template <> struct numeric_limits<float> : __float_limits<float, unsigned, 24> {};
 template <> struct numeric_limits<double> : __float_limits<double, unsigned long long, 53> {};
+// Device code computes a long double as a double.
+template <> struct numeric_limits<long double> : numeric_limits<double> {};
 
 }  // namespace std

@@ -27,7 +27,7 @@ template <class _Tp> using opmath_type = typename OpMathType<_Tp>::type;
 template <class _Tp, bool _OnCuda> struct AccumulateType : OpMathType<_Tp> {};
 template <> struct AccumulateType<float, false> : OpMathType<double> {};
 #define __JK_WIDEN(_Tp) \
-  template <bool _OnCuda> struct AccumulateType<_Tp, _OnCuda> : OpMathType<long long> {};
+  template <bool _OnCuda> struct AccumulateType<_Tp, _OnCuda> : OpMathType<__JK_INT64> {};
 __JK_WIDEN(char) __JK_WIDEN(signed char) __JK_WIDEN(unsigned char) __JK_WIDEN(short) __JK_WIDEN(int)
 #undef __JK_WIDEN
 template <class _Tp, bool _OnCuda> using acc_type = typename AccumulateType<_Tp, _OnCuda>::type;
@@ -53,7 +53,7 @@ template <class _Tp> struct RestrictPtrTraits {
 };
 
 template <class _Tp, size_t _Rank, template <class> class _Traits = DefaultPtrTraits,
-          class _Index = long long>
+          class _Index = __JK_INT64>
 struct TensorAccessor {
   typename _Traits<_Tp>::PtrType data_;
   const _Index *sizes_, *strides_;
@@ -69,7 +69,7 @@ struct TensorAccessor {
 };
 
 template <class _Tp, size_t _Rank, template <class> class _Traits = DefaultPtrTraits,
-          class _Index = long long>
+          class _Index = __JK_INT64>
 struct GenericPackedTensorAccessor {
   typename _Traits<_Tp>::PtrType data_;
   _Index sizes_[_Rank], strides_[_Rank];
@@ -83,12 +83,12 @@ struct GenericPackedTensorAccessor {
 };
 
 template <class _Tp, size_t _Rank, template <class> class _Traits = DefaultPtrTraits,
-          class _Index = long long>
+          class _Index = __JK_INT64>
 using PackedTensorAccessor = GenericPackedTensorAccessor<_Tp, _Rank, _Traits, _Index>;
 template <class _Tp, size_t _Rank, template <class> class _Traits = DefaultPtrTraits>
 using PackedTensorAccessor32 = GenericPackedTensorAccessor<_Tp, _Rank, _Traits, int>;
 template <class _Tp, size_t _Rank, template <class> class _Traits = DefaultPtrTraits>
-using PackedTensorAccessor64 = GenericPackedTensorAccessor<_Tp, _Rank, _Traits, long long>;
+using PackedTensorAccessor64 = GenericPackedTensorAccessor<_Tp, _Rank, _Traits, __JK_INT64>;
 
 }  // namespace at
 

@@ -15,7 +15,7 @@ template <class _Tp, class _Fn> __device__ _Tp __update(_Tp* __p, _Fn __f) {
     using _Word = decltype(__zero);
     const size_t __offset = reinterpret_cast<size_t>(__p) % sizeof(_Word);
     _Word* __word = reinterpret_cast<_Word*>(reinterpret_cast<char*>(__p) - __offset);
-    const _Word __mask = ~__zero >> 8 * (sizeof(_Word) - sizeof(_Tp)) << 8 * __offset;
+    const _Word __mask = _Word(~__zero) >> 8 * (sizeof(_Word) - sizeof(_Tp)) << 8 * __offset;
     for (_Word __old = atomicCAS(__word, __zero, __zero);;) {
       _Tp __value;
       _Word __bits = __old >> 8 * __offset;
@@ -29,6 +29,9 @@ template <class _Tp, class _Fn> __device__ _Tp __update(_Tp* __p, _Fn __f) {
     }
   };
   if constexpr (sizeof(_Tp) == 8) return __loop(0ull);
+#if __CUDA_ARCH__ >= 700
+  else if constexpr (sizeof(_Tp) == 2) return __loop((unsigned short)0);
+#endif
   else return __loop(0u);
 }
 
