@@ -102,7 +102,7 @@ def test_a_kernel_may_exist_for_some_targets_only():
         ("__global__ void k(void) {}", ""),
         (
             "__global__ void k(signed a, long int b, signed short int c, int8_t d, int64_t* e) {}",
-            "int a, long b, short c, signed char d, long long* e",
+            "int a, long b, short c, signed char d, long* e",
         ),
         ("__global__ void k(float x[], int n = 1 < 2) {}", "float* x, int n"),
         (

@@ -213,7 +213,7 @@ def spell(scan: Scan, argument: TemplateArgument) -> str:
         return f"({argument})" if closes_early else argument
     text = dtypes.spell(argument.name, pytorch=_wants_pytorch(scan, argument.name))
     is_cupy = "cupy/complex.cuh" in scan.stream.foreign
-    return text.replace("cuda::std::complex", "thrust::complex") if is_cupy else text
+    return text.replace("cuda::std::complex", "thrust::complex") if is_cupy else scan.spell(text)
 
 
 def _wants_pytorch(scan: Scan, dtype: str) -> bool:

@@ -122,9 +122,12 @@ class SourceUnit(Unit):
     def source(self) -> Source:
         return self._make()
 
-    def _scans(self) -> Iterator[Scan]:
+    def _scans(self, name: str | None = None) -> Iterator[Scan]:
+        """The scans in which to look for a name, or for all names."""
+        source = self.source
         for arch in _LISTED_TARGETS:
-            yield (scan := self.source.scan(arch))
+            scan = build.scan_for(source, arch, name) if name else source.scan(arch).opening()
+            yield scan
             if not depends_on_target(scan):
                 return
 
@@ -138,10 +141,10 @@ class SourceUnit(Unit):
         if match := re.fullmatch(r"\s*([\w:]+)\s*<(.+)>\s*", name):
             template = self.function(match[1])
             return template and template.instantiate(templates.split_arguments(match[2]))
-        for scan in self._scans():
+        for scan in self._scans(name):
             if found := lookup(name, list(scan.functions), "functions"):
                 return self._functions.setdefault((name, ()), self._function(scan, found, ()))
-        scan = next(self._scans())
+        scan = next(self._scans(name))
         return self._function(scan, name, ()) if scan.may_hide_kernel(name) else None
 
     def _function(
