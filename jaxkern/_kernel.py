@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Never, NoReturn
@@ -15,14 +16,17 @@ from jaxkern._arguments import geometry
 from jaxkern._arguments.arrays import describe
 from jaxkern._compile.base import Compiled, DType, Function, Unit
 from jaxkern._errors import ArgumentError, CompileError
-from jaxkern._launch.call import Dispatcher, call, dispatcher_of
+from jaxkern._launch.call import MOST_PROGRAMS, Dispatcher, dispatcher_of
 from jaxkern._target import attributes, driver, limits
 from jaxkern._target.attributes import Attributes, Settings, resources
 from jaxkern._target.device import device
 from jaxkern._target.driver import LoadedKernel
+from jaxkern._target.limits import Geometry
 from jaxkern._types import Parameter
 
 Sizes = int | Sequence[int]
+
+_INT = frozenset([int])
 
 
 def ctype(dtype: Any) -> str:
@@ -108,6 +112,28 @@ def _template_argument(name: str, value: Any) -> DType | str:
     )
 
 
+def _are_plain(sizes: tuple[Any, ...]) -> bool:
+    """Whether equal sizes are sure to mean the same. 1.0 equals 1, and is refused."""
+    for size in sizes:
+        if size is None or type(size) is int:
+            continue
+        if type(size) is not tuple or not _INT.issuperset(map(type, size)):
+            return False
+    return True
+
+
+def _shape(name: str, sizes: tuple[Any, ...], cooperative: Any) -> Geometry:
+    grid, block, shared, threads, cluster, tape = sizes
+    shape = geometry.geometry(name, grid, block, shared, threads, cluster, cooperative)
+    if tape is not None:
+        shape = dataclasses.replace(shape, tape=geometry.size(name, "tape", tape))
+    return _interned(*vars(shape).values())
+
+
+_known_shape = functools.lru_cache(MOST_PROGRAMS)(_shape)
+_interned = functools.lru_cache(MOST_PROGRAMS)(Geometry)
+
+
 class Kernel:
     """A `__global__` function. `kernel[T, 128](grid, block)(args...)` launches it. Immutable."""
 
@@ -124,6 +150,7 @@ class Kernel:
         self._dispatch = dispatch
         self._settings = settings
         self._lookup = lookup or _Lookup(function.name)
+        self._instances: dict[tuple[Any, ...], Kernel] = {}
 
     @staticmethod
     def from_pointer(ptr: Any, *, declarations: str | None = None) -> Kernel:
@@ -171,8 +198,15 @@ class Kernel:
 
     def __getitem__(self, arguments: Any) -> Kernel:
         """The kernel with leading template arguments: dtypes, ints, bools or C++ text."""
+        values = arguments if isinstance(arguments, tuple) else (arguments,)
+        key = (*map(type, values), *values)
+        try:
+            return self._instances[key]
+        except (KeyError, TypeError):  # What has no hash is refused next.
+            pass
         function, lookup = _instantiated(self._function, self._lookup, arguments)
-        return Kernel(function, self._dispatch, self._settings, lookup)
+        kernel = Kernel(function, self._dispatch, self._settings, lookup)
+        return self._instances.setdefault(key, kernel)
 
     def __call__(
         self,
@@ -200,19 +234,19 @@ class Kernel:
                 f"{name} takes grid, block and shared by position, but got {3 + len(misplaced)} "
                 f"values.\n  {geometry.second_call(name)}"
             )
-        shape = geometry.geometry(name, grid, block, shared, threads, cluster, cooperative)
-        if tape is not None:
-            shape = dataclasses.replace(shape, tape=geometry.size(name, "tape", tape))
+        sizes = grid, block, shared, threads, cluster, tape
+        is_plain = type(cooperative) is bool and _are_plain(sizes)
+        shape = (_known_shape if is_plain else _shape)(name, sizes, cooperative)
         if symbols is not None and not (
             isinstance(symbols, Mapping) and all(isinstance(key, str) for key in symbols)
         ):
             raise ArgumentError(
                 f"{name}: symbols maps names of variables to arrays, but got {describe(symbols)}."
             )
-        values = dict(symbols or {})
+        values = dict(symbols) if symbols else {}
 
         def launch(*args: Any, **kwargs: Any) -> Any:
-            return call(self._dispatch, self._function, shape, self._settings, values, args, kwargs)
+            return self._dispatch.call(self._function, shape, self._settings, values, args, kwargs)
 
         return launch
 

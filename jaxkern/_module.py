@@ -110,6 +110,8 @@ class Module:
         return state.functions[name]
 
     def __getattr__(self, name: str) -> Any:
+        if name != "_jaxkern" and (known := self._jaxkern.functions.get(name)) is not None:
+            return known
         # Python and notebooks probe for such names, and that must compile nothing.
         is_probe = name == "_jaxkern" or (name.startswith("_") and name.endswith("_"))
         if is_probe:

@@ -1,34 +1,48 @@
-"""Turns a call of a kernel into the primitive, after checking all that can be checked."""
+"""Runs a call of a kernel: by a remembered route if it has one, and else by binding it."""
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import functools
 import math
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from jaxkern._arch import HOPPER
 from jaxkern._arguments.bind import Binder
 from jaxkern._arguments.binding import Binding, Role
 from jaxkern._arguments.fields import hint
-from jaxkern._arguments.markers import TensorMap
+from jaxkern._arguments.markers import Const, InOut, Out, TensorMap
+from jaxkern._arguments.scalars import poisoning
 from jaxkern._call import meshes
 from jaxkern._call.primitive import apply
+from jaxkern._call.staging import UNTRANSFORMED, current_trace, is_staged
 from jaxkern._compile.base import Function, Unit
-from jaxkern._errors import LaunchError
-from jaxkern._launch import origins, variables
-from jaxkern._launch.launch import Launch
+from jaxkern._errors import Error, LaunchError
+from jaxkern._launch import changing, origins, routes, variables
+from jaxkern._launch.changing import Cell, History
+from jaxkern._launch.launch import Launch, rehearsing
 from jaxkern._launch.primitive import launch_p
-from jaxkern._target import limits
+from jaxkern._launch.routes import Fork, Packer, Route, Unkeyed
+from jaxkern._target import limits, options
 from jaxkern._target.attributes import Settings
 from jaxkern._target.device import Device, device
 from jaxkern._target.driver import LoadedKernel
 from jaxkern._target.limits import Geometry
 
-_MOST_PROGRAMS = 2048
+MOST_PROGRAMS = 2048
+"""A module keeps so many programs, and as many routes to programs."""
+
+_EAGER, _TRANSFORMED, _STAGED = range(3)  # The second is eager too, but under `vmap` or `grad`.
+_ALLOWED = (None, "allow")
+_x64, _transfer_guard = jax.enable_x64, jax.transfer_guard_host_to_device
+
+_Fills = tuple[tuple[int, np.dtype, bytes], ...]  # with their positions among the operands
 
 
 class Dispatcher:
@@ -36,8 +50,124 @@ class Dispatcher:
 
     def __init__(self, unit: Unit | None = None) -> None:
         self.unit = unit  # None for a kernel that belongs to no module
-        self.jitted = functools.lru_cache(_MOST_PROGRAMS)(_jitted)
+        self.jitted = functools.lru_cache(MOST_PROGRAMS)(_jitted)
         self.loaded = functools.cache(LoadedKernel)
+        self._history = functools.lru_cache(MOST_PROGRAMS)(lambda launch, mode: History())
+        self._forks: dict[tuple[Any, ...], Fork] = {}
+        self._routes = 0
+
+    def call(
+        self,
+        function: Function,
+        shape: Geometry,
+        settings: Settings,
+        symbols: Mapping[str, Any],
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any],
+    ) -> Any:
+        """Launches `function`, and returns its outputs: one array, a tuple or None.
+
+        It is quick only if equal shapes are one object.
+        """
+        trace = current_trace()
+        mode = (
+            _EAGER
+            if type(trace) is UNTRANSFORMED
+            else _STAGED
+            if is_staged(trace)
+            else _TRANSFORMED
+        )
+        # These are all that `prepare` reads besides the arguments.
+        parts = [function, id(shape), settings, mode, options.state(), origins.current()]
+        parts += _x64.value, poisoning.value, rehearsing.value, _transfer_guard.value
+        key: tuple[Any, ...] | None
+        try:
+            arrays, numbers = routes.split(
+                args, (kwargs, symbols) if kwargs or symbols else (), parts
+            )
+            fork = self._forks.get(key := tuple(parts))
+        except (Unkeyed, TypeError):  # The latter is for what has no hash.
+            arrays, numbers, key, fork = [], [], None, None
+        if fork is not None:
+            route, packed = fork.by_numbers.get(tuple(numbers)), None
+            if route is None and (packing := fork.packing):
+                packed = packing[0].packed(numbers)
+                route = None if packed is None else packing[1]
+            if route is not None:
+                if route.check:
+                    route.check()
+                arrays += route.constants
+                if packed is not None:
+                    arrays[-1] = packed
+                operands = route.pick(arrays) if route.pick else arrays
+                return route.finish(
+                    route.run(*(meshes.make_varying(operands) if mode else operands))
+                )
+        launch, binder = prepare(function, shape, settings, symbols, args, kwargs)
+        run, results = self._run(launch, binder.operands, mode)
+        returned = binder.outputs(results)
+        if key is not None:
+            with contextlib.suppress(Unkeyed):
+                route = _route(
+                    launch, run, arrays, _is_ordered(args, kwargs, symbols), results, returned
+                )
+                names = [parameter.name for parameter in launch.compiled.signature]
+                packer = _packer(
+                    run, lambda: routes.trails_of(args, kwargs, symbols, names), numbers
+                )
+                self._remember(key, shape, numbers, route, packer)
+        return returned
+
+    def _run(self, launch: Launch, operands: list[Any], mode: int) -> tuple[_Run, Sequence[Any]]:
+        """Runs a launch that has been bound. An eager one keeps its changing numbers apart."""
+
+        def started(static: Launch, fills: _Fills, values: list[Any], cells: list[Cell]) -> Any:
+            run = _Run(self.jitted(_apply, (static, fills)), values, cells)
+            return run, run.function(*meshes.make_varying(values))
+
+        if mode == _STAGED:
+            return started(launch, (), operands, [])
+        launch = dataclasses.replace(launch, specialize=False)
+        history = self._history(changing.without_numbers(launch), mode)
+        fills = _fills(launch.binding, operands)
+        fills = fills if history.keeps_fills(fills) else ()
+        taken = {position for position, *_ in fills}
+        operands = [value for i, value in enumerate(operands) if i not in taken]
+        # Derivatives and packing are worked out from the integers, so there they stay known.
+        cells = history.changing(launch, only_floats=mode == _TRANSFORMED)
+        if not cells or _transfer_guard.value not in _ALLOWED:
+            return started(launch, fills, operands, [])
+        loading, data = changing.loading(launch, cells)
+        with contextlib.suppress(Error):  # A kernel that cannot be rewritten compiles for each.
+            return started(loading, fills, [*operands, data], cells)
+        outcome = started(launch, fills, operands, [])
+        history.is_rewritable = False
+        return outcome
+
+    def _remember(
+        self,
+        key: tuple[Any, ...],
+        shape: Geometry,
+        numbers: list[Any],
+        route: Route,
+        packer: Packer | None,
+    ) -> None:
+        self._routes += 1
+        if self._routes > MOST_PROGRAMS:  # A route is quickly found again, and needs no order.
+            self._forks, self._routes = {}, 1
+        fork = self._forks.setdefault(key, Fork(shape))
+        if packer:
+            fork.packing = packer, route
+        else:
+            fork.by_numbers[tuple(numbers)] = route
+
+
+class _Run(NamedTuple):
+    """A jitted function and its operands, the last of which holds the `cells` if there are any."""
+
+    function: Callable[..., Sequence[Any]]
+    operands: list[Any]
+    cells: list[Cell]
 
 
 _dispatchers: weakref.WeakValueDictionary[int, Dispatcher] = weakref.WeakValueDictionary()
@@ -46,34 +176,6 @@ _dispatchers: weakref.WeakValueDictionary[int, Dispatcher] = weakref.WeakValueDi
 def dispatcher_of(unit: Unit) -> Dispatcher:
     """The one that all of the unit's modules and kernels share, unpickled ones too."""
     return _dispatchers.setdefault(id(unit), Dispatcher(unit))
-
-
-def _jitted(function: Callable[[Any, Sequence[jax.Array]], Any], static: Any) -> Any:
-    """`function(static, operands)` under jit, as a new function, with which JAX's caches die.
-
-    JAX would hold on to a static argument.
-    """
-
-    def launch(*operands: jax.Array) -> Any:
-        return function(static, operands)
-
-    # Since JAX 0.11, True leaves a call in the jaxpr, which makes lowering slower.
-    inline: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
-    return jax.jit(launch, inline=inline)
-
-
-def call(
-    dispatch: Dispatcher,
-    function: Function,
-    shape: Geometry,
-    settings: Settings,
-    symbols: Mapping[str, Any],
-    args: Sequence[Any],
-    kwargs: Mapping[str, Any],
-) -> Any:
-    """Launches `function`, and returns its outputs: one array, a tuple or None."""
-    launch, binder = prepare(function, shape, settings, symbols, args, kwargs)
-    return binder.outputs(dispatch.jitted(_apply, launch)(*meshes.make_varying(binder.operands)))
 
 
 def prepare(
@@ -119,7 +221,70 @@ def _check_written(name: str, shape: Geometry, binding: Binding, target: Device)
             )
 
 
-def _apply(launch: Launch, values: Sequence[jax.Array]) -> Sequence[jax.Array]:
+def _route(
+    launch: Launch, run: _Run, arrays: list[Any], is_ordered: bool, results: Any, returned: Any
+) -> Route:
+    binding, function = launch.binding, launch.function
+    for scalar in binding.scalars:  # Whether it was rounded depends on the op that is being traced.
+        source = binding.buffers[scalar.buffer].dtype
+        if scalar.dtype in ("float64", "complex128") and source in (np.float32, np.complex64):
+            raise Unkeyed
+    has_check = type(function).check_launch is not Function.check_launch
+    check = functools.partial(function.check_launch, launch.compiled) if has_check else None
+    pick, constants = routes.picking(arrays, run.operands, is_ordered)
+    return Route(run.function, pick, constants, routes.finishing(results, returned), check)
+
+
+def _is_ordered(args: Sequence[Any], kwargs: Mapping[str, Any], symbols: Mapping[str, Any]) -> bool:
+    """Whether the operands must be in the order of the call's arrays, as names need not be."""
+    plain = (jax.Array, np.ndarray, np.generic, int, float, Out, InOut, Const, type(None))
+    return not kwargs and not symbols and all(isinstance(value, plain) for value in args)
+
+
+def _packer(run: _Run, trails: Callable[[], Any], numbers: list[Any]) -> Packer | None:
+    """What writes the last operand for other numbers, if it writes the same one for these."""
+    if run.cells:
+        with contextlib.suppress(Unkeyed):
+            packer = Packer(run.cells, trails(), numbers)
+            packed, bound = packer.packed(numbers), run.operands[-1]
+            if packed is not None and np.array_equal(np.float32(packed), bound):
+                return packer
+    return None
+
+
+def _fills(binding: Binding, operands: Sequence[Any]) -> _Fills:
+    """The fills that are one number. As operands, each would be copied to the device."""
+    return tuple(
+        (position, value.dtype, value.tobytes())
+        for position, (i, value) in enumerate(zip(binding.operands, operands, strict=True))
+        if binding.buffers[i].role is not Role.INPUT
+        and type(value) is np.ndarray
+        and not value.ndim
+    )
+
+
+def _apply(static: tuple[Launch, _Fills], operands: Sequence[Any]) -> list[Any]:
+    """The launch's results, with None for scratch, in which `jax.debug_nans` must not look."""
+    (launch, fills), values = static, list(operands)
+    for position, dtype, data in fills:
+        values.insert(position, np.frombuffer(data, dtype).reshape(()))
+    values = meshes.make_varying(values) if fills else values
     variables.warn_of_unfilled(launch.compiled)  # Here it costs a repeated launch nothing.
-    bind = functools.partial(launch_p.bind, launch=launch)
-    return apply(bind, launch.compiled.name, launch.binding, values, 0 in launch.geometry.grid)
+    bind, binding = functools.partial(launch_p.bind, launch=launch), launch.binding
+    results = apply(bind, launch.compiled.name, binding, values, 0 in launch.geometry.grid)
+    pairs = zip(binding.results, results, strict=True)
+    return [result if binding.buffers[i].role is Role.OUTPUT else None for i, result in pairs]
+
+
+def _jitted(function: Callable[[Any, Sequence[jax.Array]], Any], static: Any) -> Any:
+    """`function(static, operands)` under jit, as a new function, with which JAX's caches die.
+
+    JAX would hold on to a static argument.
+    """
+
+    def launch(*operands: jax.Array) -> Any:
+        return function(static, operands)
+
+    # Since JAX 0.11, True leaves a call in the jaxpr, which makes lowering slower.
+    inline: Any = jax.Inline.JAX_EARLY if hasattr(jax, "Inline") else True
+    return jax.jit(launch, inline=inline)

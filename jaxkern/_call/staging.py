@@ -1,0 +1,31 @@
+"""Tells an eager call from one that is being traced into a program."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import jax
+
+from jaxkern._call.primitive import Primitive
+
+
+class _Probe(Primitive):
+    """Binding it gives the current trace. JAX's own function for that is in `jax.extend`, whose
+    import would delay a first result by 30 ms."""
+
+    def bind_with_trace(self, trace: Any, *_: Any) -> Any:
+        return trace
+
+
+current_trace = _Probe("jaxkern_probe").bind
+
+with jax.core.eval_context():
+    UNTRANSFORMED = type(current_trace())
+    """The type of the current trace outside any transformation."""
+
+
+def is_staged(trace: Any) -> bool:
+    """Whether a program is being built, as by `jit` or `scan`. An eager `vmap` builds none."""
+    while trace is not None and type(trace).__name__ != "DynamicJaxprTrace":
+        trace = getattr(trace, "parent_trace", None)
+    return trace is not None
