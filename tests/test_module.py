@@ -123,3 +123,18 @@ def test_a_model_that_holds_a_module_or_its_functions_can_be_deep_copied():
     copied = copy.deepcopy(model)
     assert copied == model
     assert copied["kernel"](1, 1)(jk.out(())) == 7
+
+
+def test_a_first_result_leaves_pathfinder_unrun_and_whole(tmp_path):
+    code = """
+        import sys, jaxkern as jk
+        import jax; jax.config.update("jax_platforms", "cpu")
+        assert jk.Module("__global__ void k(int* y) { *y = 7; }").k(1, 1)(jk.out(())) == 7
+        assert not [name for name in sys.modules if name.startswith("cuda.pathfinder.")]
+        from cuda.pathfinder import load_nvidia_dynamic_lib
+        assert "nvrtc" in load_nvidia_dynamic_lib("nvrtc").abs_path
+        import cuda.pathfinder
+        assert cuda.pathfinder.__version__ and "LoadedDL" in dir(cuda.pathfinder)
+        assert not hasattr(cuda.pathfinder, "missing")
+    """
+    run_python(code, env={"JAXKERN_CACHE_DIR": str(tmp_path)})

@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxkern._errors import ToolchainError
-from jaxkern._toolchain import toolkit
+from jaxkern._toolchain import pathfinder, toolkit
 
 MAIN_NAME = "jaxkern.cu"
 
@@ -33,6 +33,7 @@ class Attempt(NamedTuple):
 def _api() -> Any:
     found = toolkit.nvrtc()
     try:
+        pathfinder.defer()
         from cuda.bindings import nvrtc
 
         _load(found)
