@@ -97,7 +97,7 @@ def loading(launch: Launch, cells: list[Cell]) -> tuple[Launch, np.ndarray | flo
         scalars.append(Scalar(len(binding.buffers), *place, start=len(data)))
         data += cell.read(binding.parameters)
         parameters[cell.parameter][cell.offset : cell.offset + cell.size] = bytes(cell.size)
-    array = np.frombuffer(data, np.uint8)
+    array: np.ndarray = np.frombuffer(data, np.uint8)
     if is_float := is_one_float(cells):
         array = array.view(np.float32).reshape(())
     buffer = Buffer("changing numbers", Role.INPUT, array.shape, array.dtype, True)
