@@ -1,5 +1,6 @@
-"""What a launch costs. The tiny kernel is `x + 1` on 1024 floats, and the `scan` has 500 steps of
-8 kernels. The row-dot kernel takes 4096 examples of 8 x 2048 floats, with a vector each. `lax.map`
+"""What a launch costs. The tiny kernel is `x + 1` on 1024 floats, and a `scan` has 500 steps.
+Eager calls with a changing number multiply those floats by it, and no number comes twice.
+The row-dot kernel takes 4096 examples of 8 x 2048 floats, with a vector each. `lax.map`
 scales 16 rows of 32 MiB, each of which is copied out of its array and back into one. Compile times
 are medians of five, with JAX's caches cleared and the kernel itself already compiled."""
 
@@ -7,6 +8,7 @@ from __future__ import annotations
 
 import concurrent.futures
 import functools
+import itertools
 import statistics
 import time
 import warnings
@@ -22,6 +24,8 @@ from benchmarks.harness import Row, race
 
 NEEDS = "gpu"
 Step = Callable[[jax.Array], jax.Array]
+
+_STEPS = 500
 
 _ROW_DOT = """
 template <bool by_hand>
@@ -45,6 +49,13 @@ __global__ void scale(const float4* x, float a, float4* y, int n) {
 }
 """
 
+_TIMES = """
+template <class T> __global__ void times(const float* x, T a, float* y, int n) {
+  int i = blockIdx.x * blockDim.x + threadIdx.x;
+  if (i < n) y[i] = x[i] * a;
+}
+"""
+
 
 def run() -> Iterator[Row]:
     available = peers.installed()
@@ -58,13 +69,17 @@ def run() -> Iterator[Row]:
     x, ours = jnp.arange(peers.SIZE, dtype=jnp.float32), peers.jaxkern()
     with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
         yield from _in_a_scan(x, ours, rivals)
-    yield _eager(x, ours)
+    yield _alone_in_a_scan(x, ours)
+    yield from _eager(x, ours)
+    yield from _changing(x)
     yield from _vmapped(sequential=bool(builds))
     yield _mapped_rows()
     yield _traced_scalar()
     if builds:
         times = _compile_times(x, 256, ours, rivals["jax.ffi by hand"])
-        yield Row("Tracing and compiling 256 calls", times[0], "jax.ffi.ffi_call", times[1], 1 / 2)
+        yield Row(
+            "Tracing and compiling 256 calls", times[0], "jax.ffi.ffi_call", times[1], 1 / 1.3
+        )
     large, small = _compile_times(x, 200, _with_table(128_000), _with_table(2))
     yield Row("Compiling 200 calls of a 500 KB image", large, "a small image", small, 1 / 3)
 
@@ -75,26 +90,60 @@ def _repeat(step: Step, times: int, x: jax.Array) -> jax.Array:
     return x
 
 
+def _scanned(step: Step, kernels: int, x: jax.Array) -> Callable[[], jax.Array]:
+    def body(x: jax.Array, _: None) -> tuple[jax.Array, None]:
+        return _repeat(step, kernels, x), None
+
+    f = jax.jit(lambda x: jax.lax.scan(body, x, length=_STEPS)[0])
+    np.testing.assert_array_equal(f(x), x + _STEPS * kernels)
+    return functools.partial(f, x)
+
+
 def _in_a_scan(x: jax.Array, ours: Step, rivals: dict[str, Step]) -> Iterator[Row]:
-    def scanned(step: Step) -> Callable[[], jax.Array]:
-        f = jax.jit(
-            lambda x: jax.lax.scan(lambda x, _: (_repeat(step, 8, x), None), x, length=500)[0]
-        )
-        np.testing.assert_array_equal(f(x), x + 4000)
-        return functools.partial(f, x)
-
-    first, *others = (t / 4000 for t in race(*map(scanned, (ours, *rivals.values()))))
+    calls = [_scanned(step, 8, x) for step in (ours, *rivals.values())]
+    first, *others = (seconds / (8 * _STEPS) for seconds in race(*calls))
+    targets = {"jax.ffi by hand": 1 / 1.05, "Pallas on Triton": 1}
     for name, seconds in zip(rivals, others, strict=True):
-        target = 1 / 1.05 if name == "jax.ffi by hand" else None
-        yield Row("One of 8 tiny kernels in a scan body", first, name, seconds, target)
+        yield Row("One of 8 tiny kernels in a scan body", first, name, seconds, targets.get(name))
 
 
-def _eager(x: jax.Array, ours: Step) -> Row:
+def _alone_in_a_scan(x: jax.Array, ours: Step) -> Row:
+    first, second = race(_scanned(ours, 1, x), _scanned(lambda x: x + 1, 1, x))
+    return Row("A scan step of one tiny kernel", first / _STEPS, "XLA's fusion", second / _STEPS, 1)
+
+
+def _eager(x: jax.Array, ours: Step) -> Iterator[Row]:
     op, jitted = jk.op(ours), jax.jit(lambda x: x + 1)
     op.defjvp(lambda primals, tangents: (op(*primals), *tangents))
-    np.testing.assert_array_equal(op(x), jitted(x))
-    times = race(lambda: op(x), lambda: jitted(x), rounds=21)
-    return Row("Eager call of an op", times[0], "a jitted jax.numpy call", times[1], 1 / 1.1)
+    np.testing.assert_array_equal([op(x), ours(x)], [jitted(x)] * 2)
+    times = race(lambda: op(x), lambda: ours(x), lambda: jitted(x), rounds=21)
+    yield Row("Eager call of an op", times[0], "a jitted jax.numpy call", times[2], 1 / 1.1)
+    yield Row("Eager bare launch", times[1], "a jitted jax.numpy call", times[2], 1 / 2)
+
+
+def _changing(x: jax.Array) -> Iterator[Row]:
+    cu, n = jk.Module(_TIMES), x.size
+
+    def times(ctype: str) -> Callable[[jax.Array, float], jax.Array]:
+        kernel = cu.times[ctype]
+        return lambda x, a: kernel(threads=n)(x, a, jk.out(x), n)
+
+    cases = {
+        "Eager bare launch with a new float each call": (times("float"), 0.25),
+        "The same for a `double` parameter": (times("double"), 0.25),
+        "The same with a new integer each call": (times("int"), 1),
+        "Eager call of an op with a new float each call": (jk.op(times("float")), 0.25),
+    }
+    for name, (ours, step) in cases.items():
+        for a in (step, 2 * step, 3 * step):
+            np.testing.assert_array_equal(ours(x, a), x * a)
+        numbers = itertools.count(4 * step, step)
+        first, second = race(
+            lambda ours=ours, numbers=numbers: ours(x, next(numbers)),
+            lambda numbers=numbers: x * next(numbers),
+            rounds=15,
+        )
+        yield Row(name, first, "`x * a`", second, 1 / 1.25)
 
 
 def _build_row_dot() -> None:

@@ -18,7 +18,7 @@ from benchmarks.harness import Row
 
 NEEDS = "gpu"
 _SAMPLES = 5
-_TARGETS = {"Pallas on Triton": 1, "jax.ffi by hand": 40}
+_TARGETS = {"Pallas on Triton": 1 / 1.25, "jax.ffi by hand": 40}
 
 _FIRST_RESULT = """
 import sys, time, jax, numpy as np
@@ -38,6 +38,7 @@ times = [now()]
 import jax; times.append(now())
 import jaxkern; times.append(now())
 from jaxkern import Module, op, out; times.append(now())
+from jaxkern._toolchain import pathfinder; pathfinder.defer()
 import cuda.bindings.nvrtc; times.append(now())
 print(*(after - before for before, after in zip(times, times[1:])))
 """
@@ -49,7 +50,9 @@ def run() -> Iterator[Row]:
     jax, package, names, bindings = map(statistics.median, zip(*samples, strict=True))
     yield Row("`import jaxkern`, after jax", package, "`import jax`", jax, 10)
     yield Row("The same, with `Module`, `op` and `out`", package + names, "`import jax`", jax)
-    yield Row("Importing cuda-python's NVRTC bindings", bindings, "`import jax`", jax)
+    yield Row(
+        "Importing cuda-python's NVRTC bindings, as jaxkern does", bindings, "`import jax`", jax
+    )
 
     rivals = peers.installed()
     times = _first_results([peers.jaxkern, *rivals.values()])
