@@ -1,5 +1,6 @@
 """Runs every test on the default backend, with several CPU devices and a cache of its own."""
 
+import contextlib
 import os
 import tempfile
 
@@ -9,14 +10,22 @@ os.environ.setdefault("JAXKERN_STACK_BYTES", "1024")  # The recursive kernels he
 import jax
 import pytest
 
+import jaxkern as jk
 from jaxkern._launch.launch import rehearsing
 from jaxkern._ptx import verify
+from jaxkern._target import options
 
 jax.config.update("jax_num_cpu_devices", 4)
 verify.is_on = True
 
+# Under JAXKERN_CHECKED=1 these still run unchecked: files, or tests by the start of their names.
+UNCHECKED = (
+)
+
 
 def pytest_configure(config):
+    if options.current().checked:
+        config.addinivalue_line("filterwarnings", "ignore:.* runs unchecked, since")
     if "JAXKERN_CACHE_DIR" not in os.environ:
         cache = tempfile.TemporaryDirectory(prefix="jaxkern-tests-")
         os.environ["JAXKERN_CACHE_DIR"] = cache.name
@@ -27,6 +36,19 @@ def pytest_runtest_setup(item):
     for backend in ("gpu", "cpu"):
         if item.get_closest_marker(backend) and jax.default_backend() != backend:
             pytest.skip(f"needs the {backend.upper()} as the default backend")
+
+
+@pytest.fixture(autouse=True)
+def _modes(request):
+    is_rehearsed = request.config.getoption("rehearse") and not request.node.get_closest_marker("cpu")
+    with contextlib.ExitStack() as stack:
+        if is_rehearsed:
+            stack.enter_context(rehearsing(True))
+        is_listed = request.path.name in UNCHECKED or request.node.name.startswith(UNCHECKED)
+        if is_listed and options.current().checked:
+            stack.enter_context(jk.options(checked=False))
+            stack.enter_context(pytest.MonkeyPatch.context()).setenv("JAXKERN_CHECKED", "0")
+        yield
 
 
 @pytest.fixture
@@ -46,6 +68,11 @@ def both_plans(request):
 
 def pytest_addoption(parser):
     parser.addoption("--shard", default="0/1", help="I/N: run every Nth test, from the Ith")
+    parser.addoption(
+        "--rehearse",
+        action="store_true",
+        help="give the interpreter the GPU's plan and PTX, with guards under JAXKERN_CHECKED=1",
+    )
 
 
 def pytest_collection_modifyitems(config, items):
