@@ -20,6 +20,18 @@ verify.is_on = True
 
 # Under JAXKERN_CHECKED=1 these still run unchecked: files, or tests by the start of their names.
 UNCHECKED = (
+    # They read the program, or measure it.
+    "test_launches_are_captured_in_cuda_graphs",
+    "test_barriers_copy_no_donated_inout",
+    "test_an_export_keeps_its_promises_among_the_slices",
+    # A guarded thread is never idle, and a guarded recursion needs no stack.
+    "test_blocks_are_packed_only_where",
+    "test_packed_blocks_assemble",
+    "test_a_batch_that_would_not_fill_the_gpu",
+    "test_stack.py",
+    # They crash the GPU on purpose, or rank kernels by time.
+    "test_a_fault_on_the_gpu_is_a_runtime_error",
+    "test_tune.py",
 )
 
 
@@ -40,7 +52,9 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(autouse=True)
 def _modes(request):
-    is_rehearsed = request.config.getoption("rehearse") and not request.node.get_closest_marker("cpu")
+    is_rehearsed = request.config.getoption("rehearse") and not request.node.get_closest_marker(
+        "cpu"
+    )
     with contextlib.ExitStack() as stack:
         if is_rehearsed:
             stack.enter_context(rehearsing(True))

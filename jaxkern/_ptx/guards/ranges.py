@@ -11,7 +11,7 @@ from jaxkern._ptx.guards.touches import ATOMIC, READ, Touch
 
 _NARROW = ("shared", "local", "const")  # The hardware reads 32 bits of such an address.
 _NEAR = 2**20  # A loose pointer that is further from every region is called wild.
-_NULL_PAGES = 2**32
+_NULL_PAGES = 2**16
 
 
 class Verdict(NamedTuple):

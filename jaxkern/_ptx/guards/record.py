@@ -30,7 +30,8 @@ PATIENCE = 1024  # the turns of loops between a thread's looks at the flag
 
 _KEY_BITS = 47  # One less than there is room for, so that an inverted key is never zero.
 _RAISED, _SEALED = 0, 4  # the offsets of the flags
-_UNTOLD = 2
+_UNDATED = 2
+_LAST_TURN = 2**24
 
 
 class Cause(enum.IntEnum):
@@ -89,7 +90,7 @@ class Recorder:
         code.emit("setp.eq.u32", self.clean, code.value(32, "mov.b32", 0), 0)
         for each in (self._code, self._where, self._when, self._turns):
             code.emit(f"mov.b{each.bits}", each, 0)
-        code.emit("mov.b32", self._late, _UNTOLD if self._has_loops else 0)
+        code.emit("mov.b32", self._late, _UNDATED if self._has_loops else 0)
 
     def note(
         self,
@@ -110,22 +111,25 @@ class Recorder:
             code.emit("and.pred", self.clean, self.clean, is_fine)
         self._is_pending = True
 
-    def join(self) -> None:
-        """Says that threads may come here from elsewhere, with a fault that is not yet told."""
-        self._is_pending = True
-
     def tell(self, code: Builder) -> None:
-        """Raises the flag after a fault. It must come before all that may wait for another thread,
-        since that one may be spinning on what this one has skipped. It comes nowhere else: a GPU
-        waits for its load even where that is not made, and so for the loads that are under way."""
+        """Raises the flag after a fault, since another thread may spin on what this one skipped.
+
+        It must come in the block of the fault. In a later one, ptxas may put a wait for the warp's
+        other lanes ahead of it.
+        """
         if self._is_pending and self._has_loops:
-            is_new = code.value(1, "setp.eq.and.u32", self._late, _UNTOLD, ir.negated(self.clean))
-            record = self._record(code)
-            code.emit(
-                "ld.volatile.global.u32", self._late, ir.Address(record, _SEALED), guard=is_new
-            )
-            code.emit("st.volatile.global.u32", ir.Address(record, _RAISED), 2**31, guard=is_new)
+            flag = ir.Address(self._record(code), _RAISED)
+            code.emit("st.volatile.global.u32", flag, 2**31, guard=ir.negated(self.clean))
         self._is_pending = False
+
+    def date(self, code: Builder) -> None:
+        """Finds whether a new fault came after a thread gave up. It is for where a thread may stay
+        long, and no oftener: a GPU waits for a load that is not made, and so for those under way.
+        """
+        if self._has_loops:
+            is_new = code.value(1, "setp.eq.and.u32", self._late, _UNDATED, ir.negated(self.clean))
+            seal = ir.Address(self._record(code), _SEALED)
+            code.emit("ld.volatile.global.u32", self._late, seal, guard=is_new)
 
     def pass_barrier(self, code: Builder) -> None:
         self._has_barriers = True
@@ -134,13 +138,17 @@ class Recorder:
 
     def turn(self, code: Builder) -> ir.Register:
         """Counts a turn of a loop, and gives whether to give it up."""
-        self.tell(code)
+        self.date(code)
         code.emit("add.s32", self._when, self._when, 1, guard=self.clean)
         code.emit("add.s32", self._turns, self._turns, 1)
         is_due = code.value(1, "setp.ge.s32", self._turns, PATIENCE)
         flag = ir.Address(self._record(code), _RAISED)
         code.emit("ld.volatile.global.u32", self._turns, flag, guard=is_due)
         return code.value(1, "setp.lt.s32", self._turns, 0)
+
+    def is_hopeless(self, code: Builder, is_raised: ir.Register) -> ir.Register:
+        """Whether the thread has gone on for seconds since it saw the flag."""
+        return code.value(1, "setp.ge.and.s32", self._turns, _LAST_TURN - 2**31, is_raised)
 
     def seal(self, code: Builder) -> None:
         """A thread that gives up leaves work undone, so the faults that follow rank last."""
@@ -149,8 +157,7 @@ class Recorder:
 
     def publish(self, code: Builder) -> None:
         """For a thread that has faulted. All sites must have been noted."""
-        self.join()
-        self.tell(code)
+        self.date(code)
         key = code.value(64, "not.b64", self._key(code))
         key, record = code.value(64, "shl.b64", key, 16), self._record(code)
         # When every thread faults, this spares most of them the atomics.

@@ -7,8 +7,9 @@ import collections
 
 from jaxkern._ptx import control, ir, opcodes
 from jaxkern._ptx.builder import Builder
+from jaxkern._ptx.flow import names
 from jaxkern._ptx.guards import touches
-from jaxkern._ptx.guards.provenance import LOOSE, Provenance
+from jaxkern._ptx.guards.provenance import FOREIGN, LOOSE, Provenance
 from jaxkern._ptx.guards.ranges import RangeTest, is_plainly_fine
 from jaxkern._ptx.guards.record import Cause, Checkpoint, Recorder, Suspect
 from jaxkern._ptx.guards.regions import GONE
@@ -28,8 +29,9 @@ class Weaver:
         self.ends = _ending_blocks(self.blocks)
         self.exits: list[str] = []  # the labels at which a thread that has faulted reports
         self.surrenders: dict[str, str | None] = {}  # where it goes once it gives up a loop
-        # A thread that has ended counts as arrived, but not at these.
-        self.needs_all = any(map(_counts_threads, entry.instructions))
+        # A thread that has ended counts as arrived, but not at these. Nor may a grid's barrier be
+        # left half full, since its count lives on in the driver's memory.
+        self.needs_all = any(map(_counts_threads, entry.instructions)) or "%envreg1" in names(entry)
         for each in entry.instructions:
             for address in touches.pointers(each):
                 provenance.want_tag(address.base)
@@ -45,7 +47,6 @@ class Weaver:
                 code.emit("mov.b64", bound, 0)
         for index, block in enumerate(self.blocks):
             code.label(block.label, block.pragmas)
-            self.recorder.join()
             if index in heads:
                 self._watch(index)
             groups = self._groups(block)
@@ -58,6 +59,7 @@ class Weaver:
                     tested |= dict.fromkeys(groups[at], self._test_group(members))
                 self._instruction(each, tested.get(at))
                 self.provenance.update_tags(code, each)
+            self.recorder.tell(code)
         self._leave(None)
         self._endings()
         return code.blocks()
@@ -72,6 +74,8 @@ class Weaver:
             is_fine = is_fine or self._test(each)
             if effect & _WAITS and each.opcode != "call":
                 self.recorder.tell(code)
+            if _is_barrier(each):
+                self.recorder.date(code)
             if is_fine is None:
                 code.add(each)
             else:
@@ -124,7 +128,8 @@ class Weaver:
             )
             for t, each in zip(found, members, strict=True)
         ]
-        site = Checkpoint(Cause.ACCESS, first.space == "shared", suspects)
+        is_shared = first.space == "shared" or first.address.base in self.provenance.remote
+        site = Checkpoint(Cause.ACCESS, is_shared, suspects)
         self.recorder.note(code, site, self._unless(guard, is_fine), region, where)
         return is_fine
 
@@ -208,6 +213,7 @@ class Weaver:
     def _jump(self, each: ir.Instruction) -> None:
         if each.opcode == "trap" and not self.needs_all:
             self._fault(Cause.TRAP, each.guard)
+        self.recorder.tell(self.code)
         is_end = each.opcode == "bra" and each.operands[0] in self.ends
         if (
             is_end
@@ -227,18 +233,25 @@ class Weaver:
 
     def _watch(self, head: int) -> None:
         """Lets a thread give up a loop that may never end, now that an access was skipped."""
-        loop, after = self.graph.loops.get(head), None
-        if self.needs_all:  # It must go on to the barriers, so it leaves only the loop.
-            inside = sorted(loop.blocks, reverse=True) if loop else []
-            outside = [s for i in inside for s in self.graph.successors[i] if s not in inside]
-            meets = any(_is_barrier(x) for i in inside for x in self.blocks[i].instructions)
-            if meets or not outside:
-                self.recorder.tell(self.code)
-                return
-            after = self.blocks[outside[0]].label
+        is_raised, after = self.recorder.turn(self.code), None
+        if self.needs_all and not (after := self._way_out(head)):
+            # To end the context is still better than to hang.
+            self.code.emit("trap", guard=self.recorder.is_hopeless(self.code, is_raised))
+            return
         label = ir.fresh("$surrender")
         self.surrenders[label] = after
-        self.code.emit("bra", ir.Name(label), guard=self.recorder.turn(self.code))
+        self.code.emit("bra", ir.Name(label), guard=is_raised)
+
+    def _way_out(self, head: int) -> str | None:
+        """Where a thread that must not end may go on after a loop, unless it meets others there."""
+        inside = sorted(self.graph.loops[head].blocks) if head in self.graph.loops else []
+        for each in (x for index in inside for x in self.blocks[index].instructions):
+            origins = (self.provenance.of(address.base) for address in touches.pointers(each))
+            is_grid_wait = "acquire" in each.modifiers and frozenset([FOREIGN]) in origins
+            if is_grid_wait or _is_barrier(each) or Effect.WARP in opcodes.effect(each):
+                return None
+        outside = [s for index in inside for s in self.graph.successors[index] if s not in inside]
+        return self.blocks[outside[-1]].label if outside else None
 
     def _endings(self) -> None:
         code = self.code
