@@ -35,7 +35,7 @@ def normal(*shape, dtype=np.float32, seed=0):
 
 def cuda_hlo(function, *args, arch="sm_90a"):
     """The StableHLO of `function` for a GPU, which needs none."""
-    with jk.options(arch=arch):
+    with jk.options(arch=arch, checked=False):
         return jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
 
 
