@@ -139,6 +139,7 @@ Plan::Plan(std::string_view record) {
     rehearsal = in.Bool();
     if (in.Bool()) CheckIntact(open.emplace(in).levels() == batch.size());
     peers = in.Int(1);
+    is_manual = in.Bool();
   }
   CheckIntact(batch_dimension == kLoop || grid[batch_dimension] * examples_per_launch <= longest);
   in.Finish();

@@ -103,7 +103,8 @@ struct Plan {
   bool rehearsal = false;
   // If set, `batch` and the strides are as traced, and say only which buffers move on a level.
   std::optional<OpenBatch> open;
-  int64_t peers = 1;  // the CPU devices of this process that all make this launch: see cpu/peers.h
+  int64_t peers = 1;       // the CPU devices of this process that run the program: see cpu/peers.h
+  bool is_manual = false;  // under `shard_map`, where some of them may not make this launch
 
   // Not stored. The values that `Opened` found for the rewritten kernel's parameters before its
   // last one, in the order that jaxkern/_ptx/passes/batch.py lists.

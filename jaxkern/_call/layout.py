@@ -13,11 +13,23 @@ from jaxkern._types import Shape
 _SYMBOLIC_SIZE = 2**20  # What a symbolic axis counts as, where speed depends on it.
 
 
-class Sum(Buffer):
-    """A result that starts as zeros, and that the kernel only adds to, atomically.
+@dataclass(frozen=True)
+class Total(Buffer):
+    """A result that holds the sum over some batch axes, and has size 1 along those.
 
-    Examples share it along the axes on which its operand has size 1, and so it holds their sum.
+    In a launch it starts as zeros, and the examples all add to it atomically.
     """
+
+    axes: tuple[int, ...]  # negative, since a further vmap puts its axis first
+
+
+def summed_axes(buffer: Buffer) -> tuple[int, ...]:
+    return buffer.axes if isinstance(buffer, Total) else ()
+
+
+def result_axes(buffer: Buffer, batch: Shape) -> Shape:
+    """The batch axes of a result. Every example needs its own copy of what it overwrites."""
+    return tuple(1 if i in summed_axes(buffer) else n for i, n in enumerate(batch, -len(batch)))
 
 
 @dataclass(frozen=True)
@@ -64,7 +76,11 @@ def layout(
     `alignments` is called only for several examples, since it has to parse the kernel. XLA may
     split the batch over `devices`.
     """
-    leading = leading_axes(binding, operand_shapes, batch)
+    shapes, written = dict(zip(binding.operands, operand_shapes, strict=True)), binding.results
+    leading = tuple(
+        result_axes(buffer, batch) if i in written else shapes[i][: len(batch)]
+        for i, buffer in enumerate(binding.buffers)
+    )
     pitches = [buffer.nbytes for buffer in binding.buffers]
     sizes, own = concrete(batch), [concrete(axes) for axes in leading]
     if alignments and math.prod(sizes) > 1:
@@ -73,17 +89,6 @@ def layout(
     is_open = is_symbolic(batch) or (devices > 1 and math.prod(sizes) > 1)
     levels = _levels(sizes, own, pitches, may_merge=not is_open)
     return Layout(leading, tuple(pitches), *levels, *((batch, devices) if is_open else ()))
-
-
-def leading_axes(
-    binding: Binding, operand_shapes: Sequence[Shape], batch: Shape
-) -> tuple[Shape, ...]:
-    """The batch axes of each buffer. Every example needs its own copy of what it overwrites."""
-    shapes, written = dict(zip(binding.operands, operand_shapes, strict=True)), binding.results
-    return tuple(
-        batch if i in written and not isinstance(buffer, Sum) else shapes[i][: len(batch)]
-        for i, buffer in enumerate(binding.buffers)
-    )
 
 
 def check_fits(title: object, buffer: Buffer, batch: Shape, pitch: int) -> None:

@@ -14,6 +14,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import sdy
 
 from jaxkern._errors import ArgumentError
+from jaxkern._types import Shape
 
 
 def make_varying(arrays: Sequence[Any]) -> list[Any]:
@@ -51,10 +52,10 @@ def batch_spec(avals: Sequence[ShapedArray], levels: int) -> tuple[Any, ...]:
 
 
 def result_aval(
-    operands: Sequence[ShapedArray], batch: tuple[int, ...], shape: tuple[int, ...], dtype: Any
+    operands: Sequence[ShapedArray], batch: Shape, shape: Shape, dtype: Any, summed: Shape = ()
 ) -> ShapedArray:
     """A result that varies as the operands do, and whose batch axes are split as theirs are."""
-    spec = PartitionSpec(*batch_spec(operands, len(batch)), *[None] * len(shape))
+    spec = PartitionSpec(*_without(batch_spec(operands, len(batch)), summed), *[None] * len(shape))
     varying = frozenset().union(*(aval.manual_axis_type.varying for aval in operands))
     return ShapedArray(
         (*batch, *shape),
@@ -64,10 +65,20 @@ def result_aval(
     )
 
 
+def _without(spec: tuple[Any, ...], summed: Shape) -> tuple[Any, ...]:
+    return tuple(None if i in summed else axes for i, axes in enumerate(spec, -len(spec)))
+
+
 def per_shard(
-    function: Callable[..., Sequence[jax.Array]], *operands: jax.Array, batch: tuple[int, ...]
+    function: Callable[..., Sequence[jax.Array]],
+    *operands: jax.Array,
+    batch: Shape,
+    summed: Sequence[Shape] = (),
 ) -> Sequence[jax.Array]:
-    """`function(*operands, batch=...)` on each device's part of an explicitly sharded batch."""
+    """`function(*operands, batch=...)` on each device's part of an explicitly sharded batch.
+
+    `summed` has, for each result, the batch axes that it is a sum over, counted from the end.
+    """
     avals = [jax.typeof(x) for x in operands]
     mesh, spec = _mesh(avals), batch_spec(avals, len(batch))
     if not any(spec):
@@ -81,13 +92,17 @@ def per_shard(
 
     def on_shards(*shards: jax.Array) -> Sequence[jax.Array]:
         local = jnp.broadcast_shapes(*(shard.shape[: len(batch)] for shard in shards))
-        return function(*shards, batch=local)
+        results = list(function(*shards, batch=local))
+        for i, axes in enumerate(summed):
+            if names := jax.tree.leaves([spec[axis] for axis in axes]):
+                results[i] = jax.lax.psum(results[i], tuple(names))
+        return results
 
     mapped = jax.shard_map(
         on_shards,
         mesh=mesh,
         in_specs=in_specs,
-        out_specs=PartitionSpec(*spec),
+        out_specs=[PartitionSpec(*_without(spec, axes)) for axes in summed] or PartitionSpec(*spec),
         axis_names=frozenset(mesh.explicit_axes),
         check_vma=False,
     )
@@ -150,11 +165,12 @@ def automatic_size(arrays: Sequence[Any]) -> int:
     return math.prod(mesh.shape[name] for name in mesh.auto_axes)
 
 
-def cpu_peers(ctx: Any) -> int:
-    """How many of this process's CPU devices run what is being lowered."""
+def cpu_peers(ctx: Any) -> tuple[int, bool]:
+    """How many of this process's devices run what is being lowered, and if under `shard_map`."""
     axes = ctx.module_context.axis_context
-    devices = axes.mesh.size if hasattr(axes, "manual_axes") else getattr(axes, "num_devices", 1)
-    return 1 if devices == 1 else max(devices // jax.process_count(), 1)
+    is_manual = hasattr(axes, "manual_axes")
+    devices = axes.mesh.size if is_manual else getattr(axes, "num_devices", 1)
+    return 1 if devices == 1 else max(devices // jax.process_count(), 1), is_manual
 
 
 def replicated(value: Any, levels: int = 0) -> Any:

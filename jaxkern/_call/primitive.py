@@ -19,7 +19,7 @@ from jax.interpreters import batching, mlir
 
 from jaxkern._arguments.binding import Binding, Role
 from jaxkern._call import meshes
-from jaxkern._call.layout import check_fits
+from jaxkern._call.layout import check_fits, result_axes, summed_axes
 from jaxkern._types import Shape
 
 if TYPE_CHECKING:
@@ -111,9 +111,12 @@ def _abstract_eval(
 ) -> tuple[list[ShapedArray], Any]:
     binding = static.binding
     buffers = [binding.buffers[i] for i in binding.results]
-    for buffer in buffers if batch else ():
-        check_fits(static, buffer, batch, buffer.nbytes)
-    results = [meshes.result_aval(operands, batch, b.shape, b.dtype) for b in buffers]
+    results = []
+    for buffer in buffers:
+        if axes := batch and result_axes(buffer, batch):
+            check_fits(static, buffer, axes, buffer.nbytes)
+        summed = summed_axes(buffer)
+        results.append(meshes.result_aval(operands, axes, buffer.shape, buffer.dtype, summed))
     # An effect slows dispatch tenfold, so only a call that would otherwise be dropped has one.
     return results, _side_effects() if binding.returns_nothing else frozenset()
 
@@ -155,7 +158,8 @@ def _lower(
     (static,) = params.values()
     bind = functools.partial(primitive.bind, **params)
     if any(meshes.batch_spec(ctx.avals_in, len(batch))):
-        return traced(functools.partial(meshes.per_shard, bind, batch=batch))
+        summed = [summed_axes(static.binding.buffers[i]) for i in static.binding.results]
+        return traced(functools.partial(meshes.per_shard, bind, batch=batch, summed=summed))
     if 0 in batch:
         return traced(lambda *_: [jnp.zeros(aval.shape, aval.dtype) for aval in ctx.avals_out])
     devices = getattr(ctx.module_context.axis_context, "num_devices", 1)

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -19,8 +20,10 @@ from jax.interpreters import ad, mlir
 
 from jaxkern._arguments.binding import Binding, Buffer, Role
 from jaxkern._autodiff.derive import Step
+from jaxkern._call import meshes
+from jaxkern._call.layout import Total
 from jaxkern._call.primitive import define
-from jaxkern._launch import derived
+from jaxkern._launch import derived, sharing
 from jaxkern._launch.launch import Launch
 from jaxkern._launch.lowering import check_platform
 from jaxkern._launch.origins import no_transpose
@@ -34,6 +37,7 @@ class Derivative:
 
     launch: Launch
     steps: tuple[Step, ...] = ()
+    shared: tuple[sharing.Axes, ...] = ()  # For reverse mode: what each result is summed over.
 
     def __repr__(self) -> str:
         return " of ".join([*(step.mode for step in reversed(self.steps)), repr(self.launch)])
@@ -44,6 +48,13 @@ class Derivative:
     @property
     def parent(self) -> Derivative:
         return Derivative(self.launch, self.steps[:-1])
+
+    @property
+    def kernel_steps(self) -> tuple[Step, ...]:
+        """The steps, of which the last also says which cotangents the examples share."""
+        *earlier, last = self.steps
+        summed = tuple(i for i, axes in zip(last.inputs, self.shared, strict=False) if axes)
+        return (*earlier, last._replace(summed=summed))
 
     @functools.cached_property
     def ends(self) -> tuple[list[Buffer], list[Buffer]]:
@@ -69,7 +80,8 @@ class Derivative:
     @functools.cached_property
     def binding(self) -> Binding:
         """What the primitive's shared rules read the shapes of its results from."""
-        results = (dataclasses.replace(x, role=Role.OUTPUT) for x in self.ends[1])
+        pairs = zip(self.ends[1], self.shared or itertools.repeat(()), strict=False)
+        results = (Total(x.name, Role.OUTPUT, x.shape, x.dtype, False, axes) for x, axes in pairs)
         return Binding((), tuple(results), (), (), (), ())
 
     def __call__(self, operands: Sequence[Any], batch: Shape) -> list[Any]:
@@ -126,12 +138,12 @@ def _jvp(
         values = function.then("record", (), (), log)(primals, batch)
         function, primals = function.then("replay", (), (), log), [*primals, *values[-2:]]
         values = values if is_recorded else values[:-2]
-    pushed = list(map(_zero, values))
+    pushed: list[Any] = list(map(_zero, values))
     if outputs:
         operands = [*primals, *(tangents[index] for index in inputs)]
         found = function.then("forward", inputs, outputs)(operands, batch)
         for index, tangent in zip(outputs, found, strict=True):
-            pushed[index] = tangent
+            pushed[index] = _unbatched(tangent, jax.typeof(values[index]), batch)
     return values, pushed
 
 
@@ -156,30 +168,42 @@ def _transpose(
     if not (inputs and outputs):
         return results
     turned = function.then("reverse" if is_forward else "forward", inputs, outputs)
-    derived.check(launch, turned.steps)
     # The kernels see a complex number as two reals, and JAX's cotangent is the conjugate of that.
     more = [jnp.conj(known[index]) for index in (outputs if is_forward else inputs)]
+    if is_forward:
+        turned = _with_sharing(turned, [operands[wanted[i]].aval for i in inputs], batch)
+    derived.check(launch, turned.kernel_steps)
     found = turned([*operands[:count], *more], batch)
     for index, value in zip(inputs if is_forward else outputs, found, strict=True):
-        results[wanted[index]] = jnp.conj(_unbatched(value, operands[wanted[index]].aval))
+        results[wanted[index]] = jnp.conj(_unbatched(value, operands[wanted[index]].aval, batch))
     return results
 
 
-def _unbatched(cotangent: jax.Array, aval: Any) -> jax.Array:
-    """An operand that examples share gets the sum of their cotangents."""
-    axes = [axis for axis, size in enumerate(aval.shape) if size != cotangent.shape[axis]]
-    return cotangent.sum(axes, keepdims=True) if axes else cotangent
+def _with_sharing(reverse: Derivative, inputs: Sequence[Any], batch: Shape) -> Derivative:
+    """The reverse step, with one cotangent for each of its `inputs` that examples share."""
+    cotangents = reverse.ends[0][-len(reverse.steps[-1].outputs) :]
+    size = sum(buffer.nbytes for buffer in cotangents)
+    pairs = zip(reverse.ends[1], inputs, strict=True)
+    shared = tuple(sharing.shared_axes(buffer, x.shape, batch, size) for buffer, x in pairs)
+    return dataclasses.replace(reverse, shared=shared) if any(shared) else reverse
+
+
+def _unbatched(value: jax.Array, aval: Any, batch: Shape) -> jax.Array:
+    """What examples share gets the sum of their parts."""
+    axes = [axis for axis in range(len(batch)) if aval.shape[axis] != value.shape[axis]]
+    return value.sum(axes, keepdims=True) if axes else value
 
 
 def _lower(
     platform: str | None, ctx: Any, operands: Sequence[Any], derivative: Derivative, batch: Shape
 ) -> Sequence[Any]:
-    launch = derivative.launch
+    launch, devices = derivative.launch, meshes.automatic_devices(ctx)
+    platform = check_platform(platform, launch)
+    kernel = functools.partial(derived.run, launch, derivative.kernel_steps, platform, devices)
 
     def run(*values: jax.Array) -> list[jax.Array]:
-        found = derived.run(
-            launch, derivative.steps, check_platform(platform, launch), values, batch
-        )
+        shared = derivative.shared or [()] * len(ctx.avals_out)
+        found = sharing.in_copies(kernel, values, batch, shared, devices)
         pairs = zip(found, ctx.avals_out, strict=True)
         return [flat.astype(aval.dtype).reshape(aval.shape) for flat, aval in pairs]
 

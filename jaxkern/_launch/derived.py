@@ -21,11 +21,13 @@ from jaxkern._autodiff.order import FAILED
 from jaxkern._autodiff.reading import Facts, address_of
 from jaxkern._autodiff.shadows import OVERFLOW
 from jaxkern._autodiff.tree import Memory, Start
+from jaxkern._call.layout import Total
 from jaxkern._compile.base import Compiled, Function
 from jaxkern._errors import LaunchError
 from jaxkern._launch import program
 from jaxkern._launch.launch import Launch
 from jaxkern._launch.primitive import launch_p
+from jaxkern._launch.sharing import Axes
 from jaxkern._ptx.passes.scalars import TracedScalar
 from jaxkern._target import limits
 from jaxkern._target.device import Device
@@ -48,14 +50,25 @@ def check(launch: Launch, steps: tuple[Step, ...]) -> None:
 
 
 def run(
-    launch: Launch, steps: tuple[Step, ...], platform: str, operands: Sequence[Any], batch: Shape
+    launch: Launch,
+    steps: tuple[Step, ...],
+    platform: str,
+    devices: int,
+    operands: Sequence[Any],
+    batch: Shape,
+    shared: Sequence[Axes],
 ) -> list[jax.Array]:
-    """The results of the derivative, each flat after its batch axes."""
+    """The results of the derivative, each flat after its batch axes and summed over `shared`."""
     target = _target(launch, platform)
     derived = _derived(launch, target, steps)
-    _check_fit(launch, target, derived, math.prod(batch))
-    own = _launch(launch, target, derived)
+    examples = math.prod(size for size in batch if isinstance(size, int))
+    _check_fit(launch, target, derived, -(-examples // devices))
     given = dict(zip(derived.operands, operands, strict=True))
+    totals = {n: axes for n, axes in zip(derived.results, shared, strict=True) if n in derived.sums}
+    used = (given[memory.name] for memory in derived.buffers if memory.name in given)
+    if all(x.shape[: len(batch)] != batch for x in used):  # No buffer would show the batch's sizes.
+        totals = {}
+    own = _launch(launch, target, derived, totals)
     values = [
         _starting(derived.buffers[index], own.binding.buffers[index], given, len(batch))
         for index in own.binding.operands
@@ -64,12 +77,15 @@ def run(
     found = {derived.buffers[i].name: x for i, x in zip(own.binding.results, written, strict=True)}
     flags = [x for x in (found.get(OVERFLOW), given.get(FAILED)) if x is not None]
     results = []
-    for name in derived.results:
-        result = found[name]
+    for name, axes in zip(derived.results, shared, strict=True):
+        result, axes = found[name], tuple(axis + len(batch) for axis in axes)
+        if axes and name not in totals:
+            result = result.sum(axes, keepdims=True)
         for flag in flags if steps[-1].mode != "record" else ():
-            result = _spoiled(launch, target, flag, result, batch)
+            flag = flag.any(axes, keepdims=True).astype(flag.dtype) if axes else flag
+            result = _spoiled(launch, target, flag, result, result.shape[:-1])
         if name in derived.copies:
-            result = result.reshape(*batch, derived.copies[name], -1).sum(-2)
+            result = result.reshape(*result.shape[:-1], derived.copies[name], -1).sum(-2)
         results.append(result)
     return results
 
@@ -242,7 +258,7 @@ class _Fixed(Function):
         return self.compiled
 
 
-def _launch(launch: Launch, target: Device, derived: Derived) -> Launch:
+def _launch(launch: Launch, target: Device, derived: Derived, shared: dict[str, Axes]) -> Launch:
     old, options = launch.compiled, launch.compiled.ptxas_options
     name = f"{old.name} ({derived.symbol.rpartition('_')[2]})"
     cubin = None if target.is_interpreter else assemble(derived.ptx, target.arch, options)
@@ -256,7 +272,7 @@ def _launch(launch: Launch, target: Device, derived: Derived) -> Launch:
     count = len(derived.buffers)
     binding = Binding(
         (*map(bytes, made_up), *[bytes(8)] * count),
-        tuple(_buffer(memory, derived) for memory in derived.buffers),
+        tuple(_buffer(memory, derived, shared.get(memory.name)) for memory in derived.buffers),
         tuple(Slot(index, len(made_up) + index, 0) for index in range(count)),
         (),
         (),
@@ -270,15 +286,14 @@ def _launch(launch: Launch, target: Device, derived: Derived) -> Launch:
     return Launch(function, compiled, target, shape, settings, binding, None, *launch.modes)
 
 
-def _buffer(memory: Memory, derived: Derived) -> Buffer:
+def _buffer(memory: Memory, derived: Derived, shared: Axes | None) -> Buffer:
     is_seen = memory.name in derived.operands or memory.name in derived.results
     dtype = jnp.dtype("float32" if memory.dtype == "float64" and not is_seen else memory.dtype)
     count = memory.size // dtype.itemsize * derived.copies.get(memory.name, 1)
     is_initialised = memory.start is not Start.ANY
     role = Role.INPUT if memory.is_read_only and is_initialised else Role.SCRATCH
-    return Buffer(
-        memory.label, Role.OUTPUT if memory.is_kept else role, (count,), dtype, is_initialised
-    )
+    fields = memory.label, Role.OUTPUT if memory.is_kept else role, (count,), dtype, is_initialised
+    return Total(*fields, shared) if shared else Buffer(*fields)
 
 
 def _check_fit(launch: Launch, target: Device, derived: Derived, examples: int) -> None:

@@ -47,7 +47,7 @@ def lower(
         places = layout(launch.binding, shapes, batch, alignments, devices)
         code = program.for_gpu(launch, compiled, places)
     key, image = registry.publish(ctx, code.image, by_key=bool(compiled.pointer))
-    peers = meshes.cpu_peers(ctx) if platform == "cpu" and not is_for_effect else 1
+    peers = meshes.cpu_peers(ctx) if platform == "cpu" and not is_for_effect else (1, False)
     attributes = {
         "kernel": compiled.name,
         "plan": plan.encode(launch, code, places, key, peers),

@@ -17,7 +17,9 @@ _LOOP = -1
 _INPUT, _UNINITIALISED, _INITIALISED = range(3)
 
 
-def encode(launch: Launch, program: Program, layout: Layout, image_key: str, peers: int) -> bytes:
+def encode(
+    launch: Launch, program: Program, layout: Layout, image_key: str, peers: tuple[int, bool]
+) -> bytes:
     shape, fold, binding = program.geometry, program.fold, launch.binding
     return record(
         VERSION,
