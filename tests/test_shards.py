@@ -10,6 +10,7 @@ from shards import lowered_for, on_each_shard, our_calls, target_of
 from support import gpu_launches, normal
 
 import jaxkern as jk
+from jaxkern._call import meshes
 from jaxkern._launch.launch import rehearsing
 from jaxkern.fft import Load, Store, _splitting
 
@@ -35,9 +36,15 @@ def indices(*shape):
     return np.random.default_rng(0).integers(0, 5, (*shape, 1), dtype=np.int32)
 
 
-def call_of(function, *args, devices=4):
+@pytest.fixture(autouse=True)
+def alone(monkeypatch):
+    """On the CPU, a device would wait for the others to finish each launch."""
+    monkeypatch.setattr(meshes, "cpu_peers", lambda ctx: (1, False))
+
+
+def call_of(function, *args):
     with rehearsing(jax.default_backend() == "cpu"):
-        lowered = lowered_for(devices, function, *args)
+        lowered = lowered_for(4, function, *args)
     (call,) = our_calls(lowered)
     return lowered, call  # The first keeps the second alive.
 

@@ -15,19 +15,6 @@ Launch::Dim3 Unravel(uint64_t index, const Launch::Dim3& sizes) {
           uint32_t(index / sizes[0] / sizes[1])};
 }
 
-std::string Triple(const Launch::Dim3& index) {
-  return Concat("(", index[0], ", ", index[1], ", ", index[2], ")");
-}
-
-std::string NameExample(int64_t example, const std::vector<int64_t>& batch) {
-  if (batch.empty()) return "";
-  std::string indices;
-  for (size_t axis = batch.size(); axis-- > 0; example /= batch[axis]) {
-    indices.insert(0, Concat(axis ? ", " : "", example % batch[axis]));
-  }
-  return Concat(", vmap example ", batch.size() > 1 ? Concat("(", indices, ")") : indices);
-}
-
 }  // namespace
 
 Block::Block(const Launch& launch, std::function<std::string()> watch)
@@ -182,10 +169,10 @@ Launch::Dim3 Block::ThreadIndex(uint32_t thread) const {
 std::string Block::NameThread(uint32_t thread) const { return Triple(ThreadIndex(thread)); }
 
 void Block::Fault(uint32_t thread, uint32_t place, const std::string& message) const {
-  std::string line = launch.program.Where(place);
-  Fail("kernel ", launch.name, line.empty() ? "" : " at ", line, ", block ", Triple(index),
-       ", thread ", NameThread(thread), NameExample(memory->example, launch.batch), ":",
-       launch.program.Quote(place), "\n  ", message);
+  const Place& line = launch.program.places[place];
+  FailAt({launch.name, line.file, line.line, line.text, index, ThreadIndex(thread), memory->example,
+          launch.batch},
+         message);
 }
 
 }  // namespace jaxkern::cpu

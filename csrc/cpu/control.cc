@@ -40,8 +40,7 @@ const Function& FunctionAt(const Warp& w, int lane, uint64_t address, size_t res
   uint64_t index = (address - FunctionAddress(0)) / (FunctionAddress(1) - FunctionAddress(0));
   if (index == 0 || index >= functions.size() || FunctionAddress(index) != address ||
       !functions[index].defined) {
-    w.Fault(lane, Concat("call through a ", address ? "wild" : "null", " function pointer, 0x",
-                         std::hex, address, "."));
+    w.Fault(lane, DescribeBadCall(address));
   }
   const Function& callee = functions[index];
   if (callee.parameters.size() != arguments || callee.results.size() < results) {
@@ -90,7 +89,7 @@ void BindExit(Binder& b) {
 }
 
 void BindTrap(Binder& b) {
-  b.Emit([](Warp& w, Mask lanes) { w.Fault(First(lanes), "the kernel executed a trap."); });
+  b.Emit([](Warp& w, Mask lanes) { w.Fault(First(lanes), kTrapWords); });
 }
 
 void BindSleep(Binder& b) {

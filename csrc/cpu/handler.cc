@@ -4,6 +4,7 @@
 #include <mutex>
 
 #include "cpu/launch.h"
+#include "cpu/peers.h"
 #include "images.h"
 #include "plan.h"
 #include "schedule.h"
@@ -45,7 +46,8 @@ class State {
  public:
   static inline ffi::TypeId id = {};
 
-  State(std::string_view plan, std::string_view image) : plan_(plan) {
+  State(std::string_view plan, std::string_view image)
+      : plan_(plan), peers_(plan_.peers, plan_.is_manual) {
     static auto& programs = *new WeakCache<const Program>;
     image_ = FindImage(plan_.image_key, image);
     program_ = programs.Get(plan_.image_key, [&] { return std::make_shared<Program>(*image_); });
@@ -67,6 +69,8 @@ class State {
     Run(plan.grid, plan.batch, plan.examples, pool,
         [&](int64_t example) { return Prepare(plan, example, operands, results); });
   }
+
+  const Peers& peers() const { return peers_; }
 
  private:
   // Stands where the GPU does for `Follow`: all examples lie in one memory.
@@ -195,6 +199,7 @@ class State {
   }
 
   Plan plan_;
+  Peers peers_;
   std::shared_ptr<const std::string> image_;
   std::shared_ptr<const Program> program_;
   std::vector<Label> variable_labels_, buffer_labels_;
@@ -210,10 +215,10 @@ ffi::ErrorOr<std::unique_ptr<State>> Instantiate(std::string_view, std::string_v
   return state;
 }
 
-ffi::Error Execute(State* state, ffi::ThreadPool pool, ffi::RemainingArgs operands,
-                   ffi::RemainingRets results) {
+ffi::Future Execute(State* state, ffi::ThreadPool pool, ffi::RunId run, ffi::RemainingArgs operands,
+                    ffi::RemainingRets results) {
   Pool threads{pool.num_threads(), [&](auto task) { pool.Schedule(std::move(task)); }};
-  return Guard([&] { state->Execute(operands, results, threads); });
+  return state->peers().Launch(run.run_id, [&] { state->Execute(operands, results, threads); });
 }
 
 XLA_FFI_DEFINE_HANDLER(kInstantiate, Instantiate,
@@ -225,6 +230,7 @@ XLA_FFI_DEFINE_HANDLER(kExecute, Execute,
                        ffi::Ffi::Bind()
                            .Ctx<ffi::State<State>>()
                            .Ctx<ffi::ThreadPool>()
+                           .Ctx<ffi::RunId>()
                            .RemainingArgs()
                            .RemainingRets());
 

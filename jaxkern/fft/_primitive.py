@@ -61,7 +61,13 @@ def _lower(
     if platform == "cpu":
         return unfused(target)
     try:
-        return fused(target)
+        results = fused(target)
+        if transform.modes[1]:
+            from jaxkern._launch.checked import warn_unchecked  # Few need what it imports.
+
+            function = transform.load.function or transform.store.function
+            warn_unchecked(function, repr(transform), "cuFFT runs its callbacks")
+        return results
     except Unfusable as error:
         reason = str(error)
     except CompileError:  # If the fault is the user's, the unfused kernels report it.
