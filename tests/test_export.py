@@ -74,6 +74,72 @@ def test_the_export_of_every_release_still_runs(stored, platform):
     assert_array_equal(exported.call(*jax.device_put((X, np.float32(2)), device)), EXPECTED)
 
 
+def with_any_batch(devices):
+    """For both platforms. With four devices, it holds both targets that XLA may split."""
+    (rows,) = jax.export.symbolic_shape("b")
+    mesh = jax.sharding.AbstractMesh((devices,), ("d",), (jax.sharding.AxisType.Auto,))
+    xs = jax.ShapeDtypeStruct(
+        (devices * rows, 5), "float32", sharding=jax.NamedSharding(mesh, jax.P("d"))
+    )
+
+    def both(xs, a):
+        return program(xs[:-1], a).sum(0), program(xs[:4], a) if devices == 4 else None
+
+    with jk.options(arch=jk.device().arch if jax.default_backend() == "gpu" else "sm_90a"):
+        return export(both, xs, np.float32(2), platforms=("cuda", "cpu"))
+
+
+@pytest.mark.parametrize("platform", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_a_stored_export_with_a_symbolic_batch_runs_at_any_size(platform):
+    """The fixture is `with_any_batch(1).serialize()`, made as the others were."""
+    device = jax.devices(platform)[0]
+    if platform == "gpu" and device.compute_capability != "9.0":
+        pytest.skip("the fixture holds machine code for sm_90a")
+    exported = stored_export("symbolic_v2")
+    for rows in (1, 2, 300):  # The last row is left out, so the first of these launches nothing.
+        xs = np.resize(X, (rows, 5))
+        found, _ = exported.call(*jax.device_put((xs, np.float32(2)), device))
+        assert_array_equal(found, np.resize(EXPECTED, (rows - 1, 5)).sum(0))
+
+
+@pytest.mark.cpu
+@pytest.mark.parametrize("make", [lambda: stored_export("split_v2"), lambda: with_any_batch(4)])
+def test_an_export_for_an_automatic_mesh_is_split_at_any_size(make):
+    """The fixture is `with_any_batch(4).serialize()`."""
+    mesh = jax.make_mesh((4,), ("d",), (jax.sharding.AxisType.Auto,))
+    xs = jax.device_put(np.resize(X, (8, 5)), jax.NamedSharding(mesh, jax.P("d")))
+    compiled = jax.jit(make().call).lower(xs, np.float32(2)).compile()
+    assert "f32[1,2,5]" in compiled.as_text() and "f32[1,7,5]" not in compiled.as_text()
+    total, first = compiled(xs, np.float32(2))
+    assert_array_equal(total, np.resize(EXPECTED, (7, 5)).sum(0))
+    assert_array_equal(first, np.resize(EXPECTED, (4, 5)))
+
+
+def stored_export(name):
+    jk.register()
+    path = Path(__file__).parent / "fixtures" / f"{name}.export"
+    return jax.export.deserialize(bytearray(path.read_bytes()))
+
+
+def test_symbolic_batches_may_be_nested_derived_and_elementwise(both_plans):
+    own = jk.Module("""
+        __global__ void times(const float* x, const float* w, float* y) {
+          y[threadIdx.x] = x[threadIdx.x] * w[threadIdx.x];
+        }
+        __device__ float square(float x) { return x * x; }""")
+    square = jnp.square
+    times = jax.vmap(lambda x, w: own.times(1, 3)(x, w, jk.out(x)), (None, 0))
+    loss = jax.value_and_grad(lambda x, w: square(jax.vmap(times, (0, None))(x, w)).sum(), (0, 1))
+    sizes = jax.export.symbolic_shape("b, c")
+    exported = export(loss, *(jax.ShapeDtypeStruct((n, 3), "float32") for n in sizes))
+    for rows, columns in (1, 4), (5, 1), (3, 2):
+        x, w = X.T[:rows], X.T[-columns:]
+        value, (dx, dw) = exported.call(x, w)
+        assert value == ((x[:, None] * w) ** 2).sum()
+        assert_array_equal(dx, 2 * x * (w * w).sum(0))
+        assert_array_equal(dw, 2 * w * (x * x).sum(0))
+
+
 def test_equal_programs_hit_the_persistent_cache_from_any_process(tmp_path):
     code = f"""
         import sys, jax, numpy as np, jaxkern as jk

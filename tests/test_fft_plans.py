@@ -39,6 +39,17 @@ def test_a_vmapped_transform_is_one_custom_call_on_the_gpu():
     assert "stablehlo.fft" not in text and "5x3x64" not in text
 
 
+def test_a_vmapped_transform_is_exported_for_any_batch():
+    rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 64"), np.float32)
+    scales = jax.ShapeDtypeStruct(jax.export.symbolic_shape("c", scope=rows.shape[0].scope), "f4")
+    nested = jax.vmap(jax.vmap(power, (None, 0)), (0, None))
+    both = exported(nested, rows, scales, platforms=("cuda", "cpu"))
+    assert "jaxkern_fft_v1" in both.mlir_module()
+    for count, a in (1, np.float32([2, 3])), (5, np.float32([1, 2, 3])):
+        x = signal(count, 64, dtype=np.float32)
+        assert_close(both.call(x, a), np.abs(np.fft.rfft(wide(x)[:, None] * a[:, None])) ** 2)
+
+
 def test_a_new_scalar_or_batch_size_compiles_nothing_new(tmp_path, monkeypatch):
     monkeypatch.setenv("JAXKERN_CACHE_DIR", str(tmp_path))
     cuda_hlo(lambda x: power(x, 3.0), jnp.ones((3, 64)))
@@ -127,7 +138,10 @@ def test_a_short_transform_between_callbacks_needs_no_temporary_memory():
 @pytest.mark.gpu
 @pytest.mark.parametrize("stored", sorted(Path(__file__).parent.glob("fixtures/fft_v*.export")))
 def test_the_export_of_every_release_still_runs(stored):
-    """Each is `exported(power, x, a, arch="sm_75")`, made by the oldest JAX and NVRTC 13.0."""
+    """Each is `exported(power, x, a, arch="sm_75")`, made by the oldest JAX and NVRTC 13.0.
+
+    The second maps `power` over a symbolic number of rows.
+    """
     x = signal(3, 64, dtype=np.float32)
     jk.register()
     got = jax.export.deserialize(bytearray(stored.read_bytes())).call(x, np.float32(3))

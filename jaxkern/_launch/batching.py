@@ -94,14 +94,16 @@ def packed(launch: Launch, compiled: Compiled, examples: int) -> Fold | None:
     return Fold(0, along_x.grid, per_launch, pack, each)
 
 
-def warn_of_loop(launch: Launch, launches: int, reason: Unrewritable) -> None:
+def warn_of_loop(
+    launch: Launch, launches: int, reason: Unrewritable, is_symbolic: bool = False
+) -> None:
     """Warns once for a kernel and a reason, if the launches are many."""
     if launches <= _MOST_QUIET_LAUNCHES or str(reason) in _warned.get(launch.function, ()):
         return
     advice = reason.advice or "Give the kernel the batch as an axis of its own, in place of vmap."
+    count = "a launch for each example" if is_symbolic else f"{launches} launches"
     warnings.warn(
-        f"vmap of {launch.compiled.name} loops over {launches} launches, since {reason}.\n"
-        f"  {advice}",
+        f"vmap of {launch.compiled.name} loops over {count}, since {reason}.\n  {advice}",
         stacklevel=1,
     )
     _warned.setdefault(launch.function, set()).add(str(reason))
