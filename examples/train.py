@@ -1,11 +1,13 @@
-"""Trains an Equinox model whose RMS norm is a CUDA kernel, data-parallel over all devices.
+"""Trains a model whose RMS norm is a CUDA kernel, data-parallel over an automatic mesh.
 
-The same model with a plain JAX norm is trained beside it. Needs `pip install equinox optax`.
+There is no backward kernel, no rule and no `shard_map`: the gradient is derived from the kernel,
+and XLA gives each device its rows of the batch. The same model with a plain JAX norm is trained
+beside it. Needs `pip install optax`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,105 +16,84 @@ import optax
 import jaxkern as jk
 
 cu = jk.Module(r"""
-__device__ float warp_sum(float value) {
-  for (int offset = 16; offset; offset /= 2) value += __shfl_xor_sync(~0u, value, offset);
-  return value;
-}
-
-// One warp for each row.
-__global__ void forward(const float* x, const float* gain, float* y, float* scale, int width) {
-  x += blockIdx.x * width, y += blockIdx.x * width;
+// One warp normalises one example.
+__global__ void rms_norm(const float* x, const float* gain, float* y, int width) {
   float sum = 0;
   for (int i = threadIdx.x; i < width; i += 32) sum += x[i] * x[i];
-  float s = rsqrtf(warp_sum(sum) / width + 1e-6f);
-  for (int i = threadIdx.x; i < width; i += 32) y[i] = x[i] * s * gain[i];
-  if (threadIdx.x == 0) scale[blockIdx.x] = s;
-}
-
-__global__ void backward(const float* x, const float* gain, const float* scale, const float* dy,
-                         float* dx, float* dgain, int width) {
-  x += blockIdx.x * width, dy += blockIdx.x * width, dx += blockIdx.x * width;
-  float s = scale[blockIdx.x], sum = 0;
-  for (int i = threadIdx.x; i < width; i += 32) sum += dy[i] * gain[i] * x[i];
-  float along_x = warp_sum(sum) * s * s / width;
-  for (int i = threadIdx.x; i < width; i += 32) {
-    dx[i] = s * (dy[i] * gain[i] - x[i] * along_x);
-    atomicAdd(dgain + i, dy[i] * x[i] * s);
-  }
+  for (int offset = 16; offset; offset /= 2) sum += __shfl_xor_sync(~0u, sum, offset);
+  float scale = rsqrtf(sum / width + 1e-6f);
+  for (int i = threadIdx.x; i < width; i += 32) y[i] = x[i] * scale * gain[i];
 }
 """)
 
 Norm = Callable[[jax.Array, jax.Array], jax.Array]
+Weights = dict[str, jax.Array]
+
+
+def rms_norm(x: jax.Array, gain: jax.Array) -> jax.Array:
+    return cu.rms_norm(1, 32)(x, gain, jk.out(x), x.size)
 
 
 def plain_rms_norm(x: jax.Array, gain: jax.Array) -> jax.Array:
-    return x * jax.lax.rsqrt(jnp.mean(x * x, axis=-1, keepdims=True) + 1e-6) * gain
+    return x * jax.lax.rsqrt(jnp.mean(x * x) + 1e-6) * gain
 
 
-def forward(x: jax.Array, gain: jax.Array) -> tuple[jax.Array, tuple[jax.Array, ...]]:
-    rows, width = x.shape
-    y, scale = cu.forward(rows, 32)(x, gain, jk.out(x), jk.out((rows,)), width)
-    return y, (x, gain, scale)
+def initial_weights(width: int = 48) -> Weights:
+    random = np.random.default_rng(1)
+    return {
+        "first": jnp.asarray(random.normal(0, 0.5, (4, width)), jnp.float32),
+        "bias": jnp.asarray(random.normal(0, 0.5, width), jnp.float32),
+        "gain": jnp.ones(width),
+        "last": jnp.zeros(width),
+    }
 
 
-def backward(saved: tuple[jax.Array, ...], dy: jax.Array) -> tuple[jax.Array, jax.Array]:
-    x, gain, scale = saved
-    rows, width = x.shape
-    return cu.backward(rows, 32)(x, gain, scale, dy, jk.out(x), jk.out(gain, fill=0), width)
+def predict(norm: Norm, weights: Weights, x: jax.Array) -> jax.Array:
+    """The model, for one example."""
+    hidden = norm(x @ weights["first"] + weights["bias"], weights["gain"])
+    return jax.nn.gelu(hidden) @ weights["last"]
 
 
-# Each device normalises its own rows, and the gradients of `gain` are summed over devices.
-@jk.op(batch_argnames="x", reference=plain_rms_norm)
-def rms_norm(x: jax.Array, gain: jax.Array) -> jax.Array:
-    return forward(x, gain)[0]
+def data_mesh() -> jax.sharding.Mesh:
+    return jax.make_mesh((jax.device_count(),), ("data",), (jax.sharding.AxisType.Auto,))
 
 
-rms_norm.defvjp(forward, backward)
+def batches(mesh: jax.sharding.Mesh, steps: int) -> Iterator[tuple[jax.Array, jax.Array]]:
+    """Inputs and targets, with their rows split over the devices."""
+    random, rows = np.random.default_rng(0), jax.NamedSharding(mesh, jax.P("data"))
+    for _ in range(steps):
+        x = random.standard_normal((16 * mesh.size, 4), dtype=np.float32)
+        yield jax.device_put((x, np.sin(x[:, 0]) + x[:, 1] * x[:, 2]), rows)
 
 
-class Model(eqx.Module):
-    first: eqx.nn.Linear
-    gain: jax.Array
-    last: eqx.nn.Linear
-    norm: Norm = eqx.field(static=True)
-
-    def __init__(self, norm: Norm, key: jax.Array, width: int = 48) -> None:
-        first, last = jax.random.split(key)
-        self.first = eqx.nn.Linear(4, width, key=first)
-        self.gain = jnp.ones(width)
-        self.last = eqx.nn.Linear(width, "scalar", key=last)
-        self.norm = norm
-
-    def __call__(self, x: jax.Array) -> jax.Array:
-        hidden = self.norm(jax.vmap(self.first)(x), self.gain)
-        return jax.vmap(self.last)(jax.nn.gelu(hidden))
-
-
-def train(norm: Norm, steps: int = 60) -> np.ndarray:
-    """The loss at each step."""
-    optimizer = optax.adam(1e-2)
-    random = np.random.default_rng(0)
+def make_step(norm: Norm, optimizer: optax.GradientTransformation) -> Any:
+    def loss(weights: Weights, x: jax.Array, target: jax.Array) -> jax.Array:
+        return jnp.mean((jax.vmap(lambda row: predict(norm, weights, row))(x) - target) ** 2)
 
     @jax.jit
-    def step(model: Model, state: optax.OptState, x: jax.Array) -> tuple:
-        target = jnp.sin(x[:, 0]) + x[:, 1] * x[:, 2]
-        loss, gradients = jax.value_and_grad(lambda m: jnp.mean((m(x) - target) ** 2))(model)
+    def step(weights: Weights, state: optax.OptState, x: jax.Array, target: jax.Array) -> tuple:
+        value, gradients = jax.value_and_grad(loss)(weights, x, target)
         updates, state = optimizer.update(gradients, state)
-        return eqx.apply_updates(model, updates), state, loss
+        return optax.apply_updates(weights, updates), state, value
 
-    model, losses = Model(norm, jax.random.key(0)), []
-    with jax.set_mesh(jax.make_mesh((jax.device_count(),), ("data",))):
-        model = jax.device_put(model, jax.P())
-        state = optimizer.init(model)
-        for _ in range(steps):
-            x = random.standard_normal((64, 4), dtype=np.float32)
-            model, state, loss = step(model, state, jax.device_put(x, jax.P("data")))
-            losses.append(float(loss))
+    return step
+
+
+def train(norm: Norm, steps: int = 100) -> np.ndarray:
+    """The loss at each step."""
+    mesh, optimizer, weights = data_mesh(), optax.adam(2e-2), initial_weights()
+    everywhere = jax.NamedSharding(mesh, jax.P())
+    weights, state = jax.device_put((weights, optimizer.init(weights)), everywhere)
+    step, losses = make_step(norm, optimizer), []
+    for x, target in batches(mesh, steps):
+        weights, state, loss = step(weights, state, x, target)
+        losses.append(float(loss))
     return np.array(losses)
 
 
 def main() -> None:
-    ours, plain = train(rms_norm), train(plain_rms_norm)
+    with jax.default_matmul_precision("float32"):  # Otherwise a GPU's rounding parts the two.
+        ours, plain = train(rms_norm), train(plain_rms_norm)
     print(f"{jax.device_count()} x {jax.default_backend()}\nstep   kernel  plain JAX")
     for index in range(0, len(ours), 10):
         print(f"{index:4} {ours[index]:8.5f} {plain[index]:10.5f}")
