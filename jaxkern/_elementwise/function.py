@@ -11,14 +11,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxkern._arguments.arrays import describe, static_shape
+from jaxkern._arguments.arrays import describe
 from jaxkern._call import meshes
 from jaxkern._compile.base import DType
 from jaxkern._compile.unit import SourceFunction
 from jaxkern._elementwise import instance as instances
 from jaxkern._elementwise import integers, kernel, numbers
 from jaxkern._elementwise.instance import Instance, head_of
-from jaxkern._elementwise.primitive import Task, jvp
+from jaxkern._elementwise.primitive import Task, example, jvp
 from jaxkern._errors import ArgumentError, CompileError
 from jaxkern._kernel import DeviceFunction
 from jaxkern._op.definition import Definition
@@ -98,7 +98,7 @@ def _arrays(name: str, signature: inspect.Signature, args: Sequence[Any]) -> lis
             )
     arrays = [jnp.asarray(numbers.placeholder(value)) for _, value in given]
     try:
-        rank = len(jnp.broadcast_shapes(*(static_shape(x.shape) for x in arrays)))
+        rank = len(jnp.broadcast_shapes(*(x.shape for x in arrays)))
     except ValueError:
         shapes = ", ".join(
             f"`{p.name}` is {describe(x)}" for (p, _), x in zip(given, arrays, strict=True)
@@ -115,7 +115,8 @@ def _instance(function: SourceFunction, arrays: Sequence[jax.Array]) -> Instance
     def compiled(widen: bool) -> Instance:
         instance = instances.instantiate(function, stored, widen, arch)
         instances.check_arguments(instance, arrays)
-        _ = kernel.mapping(instance, arrays, (kernel.VALUE,)).kernel.signature  # It may raise.
+        probe = kernel.mapping(instance, example(arrays), (kernel.VALUE,))
+        _ = probe.kernel.signature  # It may raise.
         return instance
 
     try:
