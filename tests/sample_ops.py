@@ -1,5 +1,7 @@
 """Kernels and ops that the tests of `jk.op` share."""
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -108,4 +110,5 @@ def assert_trees_close(found, expected, tolerance=2e-5):
 
 def launches(function, *args):
     """The number of launches in the compiled program."""
-    return jax.jit(function).lower(*args).compile().as_text().count('custom_call_target="jaxkern')
+    text = jax.jit(function).lower(*args).compile().as_text()
+    return len(re.findall('custom_call_target="jaxkern_(?!report)', text))

@@ -95,7 +95,7 @@ def _gate(gpu: Any) -> Callable[[jax.Array], jax.Array]:
 
     @jax.jit
     def gate(nanoseconds: jax.Array) -> jax.Array:
-        with options(arch="sm_" + gpu.compute_capability.replace(".", "")):
+        with options(arch="sm_" + gpu.compute_capability.replace(".", ""), checked=False):
             return kernel(1, 1)(nanoseconds, out(2, np.uint32))
 
     return gate
