@@ -38,7 +38,9 @@ def message(call, mode=checking):
     """The error of the call, from the kernel's name to the end of its description."""
     with mode(), pytest.raises((jax.errors.JaxRuntimeError, ValueError)) as error:
         jax.block_until_ready(call())
-    found = re.search(r"jaxkern: (kernel .*:(\n    line .*)?\n  .*?\.)(?! [A-Z]|\w)", str(error.value))
+    found = re.search(
+        r"jaxkern: (kernel .*:(\n    line .*)?\n  .*?\.)(?! [A-Z]|\w)", str(error.value)
+    )
     assert found, error.value
     return found[1]
 

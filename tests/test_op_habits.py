@@ -157,6 +157,16 @@ def test_disable_jit_gives_concrete_values_to_a_body_and_its_rules(rule, has_ref
     assert seen == {"body": x[0], "rule": x[0] if rule == "jvp" else 1}
 
 
+@either_way
+@pytest.mark.parametrize("rule", ["forward", "backward"])
+def test_debug_nans_names_the_kernel_of_either_pass(rule, has_reference):
+    root = jk.op(lambda x: cu.root(1, 4)(x, jk.out(x)))
+    op = jk.op(lambda x: jnp.sin(root(x)), reference=jnp.sqrt if has_reference else None)
+    op.defvjp(lambda x: (op(x), None), lambda _, g: (root(-abs(g)),))
+    with jax.debug_nans(True), pytest.raises(FloatingPointError, match=r"\(nan\).* in root<<<"):
+        jax.jit(grad(op))(-x if rule == "forward" else x)
+
+
 @dataclasses.dataclass
 class Boxed:
     value: jax.Array

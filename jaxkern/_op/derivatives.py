@@ -55,8 +55,8 @@ class Operation:
     Methods take flat operands: the leaves of the arguments, then the traced values that the
     function closes over.
 
-    Under `jax.disable_jit` nothing is traced, and there is no `body`. Whichever of the function and
-    its rules runs first then tells what the `outputs` are.
+    While debugging (`is_eager`) nothing is traced, and there is no `body`. Whichever of the
+    function and its rules runs first then tells what the `outputs` are.
     """
 
     outputs: Structure

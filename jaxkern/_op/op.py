@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import inspect
@@ -13,11 +14,13 @@ import jax
 from jax.extend import core
 
 from jaxkern._arguments.arrays import unwrapped
+from jaxkern._call.staging import UNTRANSFORMED, current_trace, is_staged
 from jaxkern._errors import ArgumentError, Error
 from jaxkern._op import pickling, whole
 from jaxkern._op.call import is_array_like
 from jaxkern._op.definition import Definition, hold_tracers
 from jaxkern._op.derivatives import Rules, UserFunction
+from jaxkern._target.options import options
 
 P = ParamSpec("P")
 Q = ParamSpec("Q")
@@ -36,13 +39,20 @@ class Op(Generic[P, R]):
         self._define(definition)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        trace = current_trace()
+        is_eager = type(trace) is UNTRANSFORMED or not is_staged(trace)
+        carrier = self._eager if is_eager else self._staged
         try:
-            if not kwargs and self._carrier.safe.issuperset(map(type, args)):
+            if not kwargs and carrier.safe.issuperset(map(type, args)):
                 try:
-                    return self._call(*args, **kwargs)
+                    return carrier.function(*args)
                 except OverflowError:  # A Python int does not fit.
                     pass
-            return self._carrier(args, kwargs)
+            return carrier(args, kwargs)
+        except FloatingPointError as error:
+            if "de-optimized" in str(error):  # jax.debug_nans did not look inside a rule's jaxpr.
+                self._definition.trace(args, kwargs)
+            raise
         except (TypeError, ValueError) as error:
             if isinstance(error, Error):
                 raise
@@ -50,7 +60,7 @@ class Op(Generic[P, R]):
                 _explain(self._definition, args, kwargs)
                 raise
         static = self._definition.static_places()
-        return self._carrier(
+        return carrier(
             tuple(x if i in static else _with_arrays(x) for i, x in enumerate(args)),
             {name: x if name in static else _with_arrays(x) for name, x in kwargs.items()},
         )
@@ -158,17 +168,32 @@ class Op(Generic[P, R]):
         self._define(dataclasses.replace(old, rules=dataclasses.replace(old.rules, **rules)))
 
     def _define(self, definition: Definition) -> None:
-        @functools.wraps(definition.function, updated=())
-        def traced(*args: Any, **kwargs: Any) -> Any:
-            return definition.trace(args, kwargs)
+        def traced_in(*contexts: Callable[[], Any]) -> Callable[..., Any]:
+            """Each context has a function of its own, since entering one would slow every call."""
 
-        traced.__name__ = definition.name
+            @functools.wraps(definition.function, updated=())
+            def traced(*args: Any, **kwargs: Any) -> Any:
+                with contextlib.ExitStack() as stack:
+                    for context in contexts:
+                        stack.enter_context(context())
+                    return definition.trace(args, kwargs)
+
+            traced.__name__ = definition.name
+            return traced
+
+        def carrier(*contexts: Callable[[], Any]) -> whole.Carrier:
+            pair = traced_in(*contexts), traced_in(*contexts, whole.watching_floats)
+            plain, watched = pair if is_local else map(jit, pair)
+            return whole.Carrier(definition.name, plain, definition.static_places(), watched)
+
+        jit = functools.partial(jax.jit, static_argnames=definition.static_argnames)
         self._definition = definition
-        self._jitted = jax.jit(traced, static_argnames=definition.static_argnames)
         # Rules are traced late, when a jitted function can no longer take in outer traced values.
         is_local = definition.rules and hold_tracers(definition.functions())
-        self._call = traced if is_local else self._jitted
-        self._carrier = whole.Carrier(definition.name, self._call, definition.static_places())
+        self._staged = carrier()
+        # An eager call is compiled for itself alone, so folding its integers would seldom pay.
+        self._eager = carrier(functools.partial(options, specialize=False))
+        self._jitted: Any = jit(traced_in()) if is_local else self._staged.function
         if hasattr(self, "__qualname__"):
             vars(self).update(pickling.stand_ins(self, definition.fields()))
 

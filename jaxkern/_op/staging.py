@@ -13,6 +13,7 @@ import jax
 from jax.extend import core
 from jax.interpreters import partial_eval
 
+from jaxkern._call.staging import current_trace, is_staged
 from jaxkern._op.leaves import Leaves, is_ref, scatter
 
 # No transformation looks for these: checkify has no check of them, and no remat policy picks them.
@@ -24,7 +25,13 @@ _REPORTS = ("check", "debug_callback", "debug_print")
 
 
 def is_eager() -> bool:
-    """Whether `jax.disable_jit` asks for a user's functions to get concrete values."""
+    """Whether a user's functions are to run as Python, on concrete values.
+
+    `jax.disable_jit` asks for that. So does `jax.debug_nans`, when it runs a function again outside
+    `jit` to find the line at fault.
+    """
+    if jax.debug_nans.value or jax.debug_infs.value:
+        return not is_staged(current_trace())
     return jax.config.jax_disable_jit  # type: ignore[attr-defined]
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import warnings
 from collections.abc import Callable, Collection, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import jax
@@ -43,13 +44,26 @@ def zero_like(number: Any) -> Any:
     return next(kind() for kind in (int, float, complex) if isinstance(number, kind))
 
 
+def watching_floats() -> AbstractContextManager[object]:
+    """The context for a call whose only doubles are Python's."""
+    return rounding.watching(0, can_retry=True)
+
+
 class Carrier:
-    """Calls the jitted `function` of the op `name`. `static` has both positions and names."""
+    """Calls the jitted `function` of the op `name`. `static` has both positions and names.
+
+    `watched` is the same function traced under `watching_floats`, which is quicker to call.
+    """
 
     def __init__(
-        self, name: str, function: Callable[..., Any], static: Collection[int | str]
+        self,
+        name: str,
+        function: Callable[..., Any],
+        static: Collection[int | str],
+        watched: Callable[..., Any] | None = None,
     ) -> None:
-        self._name, self._function, self._static = name, function, static
+        self._watched = watched
+        self._name, self.function, self._static = name, function, static
         self._needs_doubles = False
         # The types that JAX never narrows in silence. Those of its arrays join as they are met.
         self.safe: set[type] = {int, bool, str, type(None)}
@@ -74,10 +88,12 @@ class Carrier:
                 largest, has_doubles = max(largest, getattr(leaf, "size", 0)), True
         try:
             if not has_doubles:
-                return self._function(*args, **kwargs)
+                return self.function(*args, **kwargs)
+            if self._watched and not (self._needs_doubles or largest):
+                return self._watched(*args, **kwargs)
             if not self._needs_doubles:
                 with rounding.watching(largest, can_retry=True):
-                    return self._function(*args, **kwargs)
+                    return self.function(*args, **kwargs)
         except rounding.NeedsWhole:
             if not has_doubles:  # It is for an op that has called this one.
                 raise
@@ -94,7 +110,7 @@ class Carrier:
         def call(wrapped: list[Any]) -> Any:
             values = given | dict(zip(names, jax.tree.unflatten(tree, wrapped), strict=True))
             keywords = {name: values[name] for name in kwargs}
-            return self._function(*map(values.get, range(len(args))), **keywords)
+            return self.function(*map(values.get, range(len(args))), **keywords)
 
         leaves = [self._kept(leaf) for leaf in leaves]
         doubles = [leaf for leaf in leaves if _is_double(leaf)]
