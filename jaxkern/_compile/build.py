@@ -48,15 +48,16 @@ def _with_warnings(compiled: Compiled) -> Compiled:
     return compiled
 
 
-def scan_for(source: Source, arch: str, name: str) -> Scan:
+def scan_for(source: Source, arch: str, name: str, *, is_relied_on: bool = False) -> Scan:
     """The scan in which to look for a function, whose head decides what the compiler is asked.
 
     If a condition that may have been misjudged hides the name, the compiler is asked first.
+    Where the text itself `is_relied_on`, for defaults and overloads, it is asked about any.
     """
     scan, last = source.scan(arch), name.rpartition(":")[2]
     found = [d for group in scan.functions.values() for d in group if d.name == last]
     is_plain = bool(found) and all(d.template is None and d.is_kernel for d in found)
-    if scan.stream.has_doubts and last in scan.stream.skipped and not is_plain:
+    if scan.stream.has_doubts and (is_relied_on or (last in scan.stream.skipped and not is_plain)):
         program = SourceProgram(source, arch, "")
 
         def ask() -> bytes:
@@ -69,7 +70,7 @@ def scan_for(source: Source, arch: str, name: str) -> Scan:
         if verdicts != source.scan(arch).reading.verdicts:
             source.correct(arch, scan.reread(verdicts=verdicts))
         scan = source.scan(arch)
-    return scan if found else scan.opening(word(last))
+    return scan if found and not is_relied_on else scan.opening(word(last))
 
 
 def _build(

@@ -24,6 +24,11 @@ _NOISE = (
     r"|\S.*precompiled header"
 )
 _PLACE = r"\bat line (\d+) of (?:\./)?(\S[^\n)]*)"
+_LAUNCHES = (
+    r"kernel launch from|device-side kernel launch|(__cudaPushCallConfiguration|cuda(Launch|Get"
+    r'ParameterBuffer|Stream[A-Z]|Memcpy|DeviceSynchronize|GetLastError|Graph)\w*)" is undefined'
+)
+_GNU = r"[=(,] *\(\{|\[\w*\]\) *\{|\b(__)?typeof(__)? *\("
 _MAX_ERRORS = 10
 _MAX_WIDTH = 300
 _CONTEXT = 100
@@ -171,6 +176,23 @@ def advise(
     macro = re.search(r'identifier "([A-Z\d_]+|[A-Z][a-z]{0,3})" is undefined', messages)
     if macro and not pruner.declares(macro[1]):
         yield f'If {macro[1]} is a macro from the build, pass defines={{"{macro[1]}": ...}}.'
+    if re.search(_LAUNCHES, messages):
+        yield (
+            "A kernel cannot launch kernels or call CUDA's runtime here: dynamic parallelism is "
+            "not supported. Launch each kernel from JAX, or make the child a __device__ function."
+        )
+    if re.search(
+        r'"(texture|surface)" is (not a template|undefined)|(texture|surface) is not a', messages
+    ):
+        yield (
+            "Textures and surfaces are not supported. Pass the array as a `const T* __restrict__`, "
+            "and clamp and interpolate in the kernel."
+        )
+    if any(re.search(_GNU, line) for error in errors for line in error.details[:1]):
+        yield (
+            "NVRTC lacks GNU's extensions. Write a lambda for `({ ... })`, a named array for "
+            "`(T[n]){ ... }`, and decltype for typeof."
+        )
     if "--gpu-architecture" in messages:
         yield toolkit.advise_on_target(capability_of(arch), nvrtc.supported_architectures())
     for declaration, reason in pruner.dropped.items():

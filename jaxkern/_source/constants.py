@@ -63,7 +63,8 @@ _ALWAYS: dict[str, object] = {
     **{"CHAR_BIT": 8, "__CHAR_BIT__": 8, "__WORDSIZE": 64, "__LP64__": 1, "_LP64": 1},
     **{"RAND_MAX": 2**31 - 1, "EXIT_SUCCESS": 0, "EXIT_FAILURE": 1, "EOF": "(-1)"},
     **{"__INT_MAX__": 2**31 - 1, "__LONG_MAX__": f"{2**63 - 1}L", "SSIZE_MAX": f"{2**63 - 1}L"},
-    **{"PATH_MAX": 4096, "__NVCC__": 1, "CUDA_VERSION": _VERSION, "CUDART_VERSION": _VERSION},
+    **{"PATH_MAX": 4096, "CLOCKS_PER_SEC": "1000000L"},
+    **{"__NVCC__": 1, "CUDA_VERSION": _VERSION, "CUDART_VERSION": _VERSION},
     **{"__asm__": "asm", "__asm": "asm", "__volatile__": "volatile", "__extension__": ""},
     "offsetof(type, member)": "((size_t)__INTADDR__(&((type*)0)->member))",
 }

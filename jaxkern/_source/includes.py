@@ -12,6 +12,7 @@ fails, and the error says what to add for the next attempt.
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
 from jaxkern._source import constants, standins
@@ -83,8 +84,15 @@ class Includes:
         numbers = {site: number for number, site in enumerate(self._sites)}
         texts = {name: f'#include "{file.alias}"\n' for name, file in self._tested.items()}
         texts |= dict.fromkeys(self._tested_standard, "\n")
+        pragmas: dict[SourceFile, list[Edit]] = defaultdict(list)
+        for number, ((file, start, old), text) in enumerate(self._stream.replacements.items()):
+            texts[name := f"{standins.FOLDER}pragma/{number}.h"] = constants.with_private_names(
+                text
+            )
+            line = f'#include "{name}"' + "\n" * old.count("\n")
+            pragmas[file].append((start, start + len(old), line))
         for file in self.files:
-            changes = list(edits.get(file, ()))
+            changes = [*edits.get(file, ()), *pragmas[file]]
             for start, directive, operand in file.computed:
                 line = f"#include {MACRO}({numbers[file, start]}, {uncommented(operand)})"
                 changes.append((start, start + len(directive), line + "\n" * directive.count("\n")))

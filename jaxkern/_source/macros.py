@@ -20,6 +20,7 @@ class Macro(NamedTuple):
     parameters: tuple[str, ...] | None
     body: tuple[str, ...]
     variadic: bool = False
+    directive: str = ""
 
 
 class _Final(str):
@@ -52,9 +53,9 @@ class Macros:
             variadic = rest[close - 1] == "..."
             if variadic and rest[close - 2] in ("(", ","):
                 names.append("__VA_ARGS__")
-            self.table[name] = Macro(tuple(names), tuple(rest[close + 1 :]), variadic)
+            self.table[name] = Macro(tuple(names), tuple(rest[close + 1 :]), variadic, directive)
         else:
-            self.table[name] = Macro(None, tuple(rest))
+            self.table[name] = Macro(None, tuple(rest), False, directive)
         return name
 
     def allow(self, tokens: int) -> None:

@@ -22,6 +22,15 @@ from jaxkern._source.tokens import is_name, split
 
 _KEYWORD = r"(?s)\#(?:\s|\\\n|/\*.*?\*/)*+(\w*)"
 
+# NVRTC ignores push_macro and pop_macro. The source's own macros are defined again from their text,
+# and the compiler sees to it that no other is lost.
+_NO_STACK = (
+    "NVRTC has no pop_macro, and jaxkern cannot restore this macro. Define it again instead."
+)
+_PUSH = "#ifdef {name}\n#define __JK_HAD_{name}\n#endif\n"
+_POP = f"#if defined(__JK_HAD_{{name}}) && !defined({{name}})\n#error {_NO_STACK}\n#endif\n"
+_POP_CHANGED = f"#undef {{name}}\n{_POP}"
+
 DirectiveSite = tuple[str, int]
 """A directive, by its file's name and its offset."""
 
@@ -58,6 +67,8 @@ class Stream:
         self.has_doubts = False  # whether a condition had a name that CUDA may define
         self.asks_for_host = False  # whether a condition had one of `constants.HOST`
         self.skimmed: dict[SourceFile, list[range]] = {}  # the selected text that gave no tokens
+        # The text to include in place of each pragma that NVRTC would ignore.
+        self.replacements: dict[tuple[SourceFile, int, str], str] = {}
         self._order: list[SourceFile] = []
 
     def place(self, file: SourceFile) -> int:
@@ -190,20 +201,34 @@ class _Reader:
                 self.macros.table.pop(name := split(directive)[-1], None)
                 self.standard.pop(name, None)
             elif keyword == "pragma":
-                self._pragma(file, split(directive)[2:])
+                self._pragma(file, directive, start)
             elif keyword == "include":
                 self._include(file, directive, start, depth)
 
-    def _pragma(self, file: SourceFile, tokens: list[str]) -> None:
+    def _pragma(self, file: SourceFile, directive: str, start: int) -> None:
+        tokens = split(directive)[2:]
         name = "".join(tokens[2:3]).strip('"')
         if tokens == ["once"]:
             self.once.add(file)
-        elif tokens[:1] == ["push_macro"]:
-            self.pushed.setdefault(name, []).append(self.macros.table.get(name))
+        elif tokens[:1] == ["push_macro"] and is_name(name):
+            macro = self.macros.table.get(name)
+            self.pushed.setdefault(name, []).append(macro)
+            if not (macro and macro.directive):
+                self._replace(file, directive, start, _PUSH.format(name=name))
         elif tokens[:1] == ["pop_macro"] and self.pushed.get(name):
-            self.macros.table.pop(name, None)
-            if macro := self.pushed[name].pop():
+            current, macro = self.macros.table.pop(name, None), self.pushed[name].pop()
+            if macro:
                 self.macros.table[name] = macro
+            if macro and macro.directive:
+                self._replace(file, directive, start, f"#undef {name}\n{macro.directive}\n")
+            else:
+                text = _POP_CHANGED if current is not macro else _POP
+                self._replace(file, directive, start, text.format(name=name))
+
+    def _replace(self, file: SourceFile, directive: str, start: int, text: str) -> None:
+        key = (file, start, directive)
+        if self.stream.replacements.setdefault(key, text) != text:
+            self.stream.replacements[key] = f"#error {_NO_STACK}\n"
 
     def _include(self, file: SourceFile, directive: str, start: int, depth: int) -> None:
         operand = split(directive)[2:]

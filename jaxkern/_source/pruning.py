@@ -28,6 +28,7 @@ _NOT_VARIABLES = words("""
 """)
 _HOST_SCOPES = words("at c10 torch py pybind11")
 _HOST_ERROR = r"""(?x) namespace\ "(std|at|c10|torch|thrust)(::\w+)*"\ has\ no | exception\ handling
+    | incomplete\ type\ "(const\ )?(at|c10|torch)::
     | identifier\ "(cu[a-zA-Z]*[A-Z]\w*|s?rand|exit|abort|f(open|close|read|write)|FILE|std\w+)" """
 
 
@@ -75,6 +76,12 @@ class Pruner:
                 if self._is_host_method(member) and self._has_host_type(member):
                     self.dropped[member] = _HOST_CODE
         needed, gone = self._closure(()), set[str]()
+        for found in self._all:
+            if found in needed and _may_be_hollow(found):
+                fields = (member for member in found.members if _is_field(member))
+                if any(self._has_host_type(member) for member in fields):
+                    self._hollow(found, needed, with_bases=False)
+        needed = self._closure(()) if self._openings else needed
         for found in self._all:
             if found in needed or found in self.dropped or "namespace" in found.words:
                 continue
@@ -186,7 +193,7 @@ class Pruner:
             for found in list(self._at(file, line)) if "static assertion" not in message else ():
                 if found in needed and self._holds_host_data(found, file, line, gone, message):
                     bases = self._texts[found.bases.start : found.bases.stop]
-                    self._hollow(found, needed, message.split('"')[-2] in bases)
+                    self._hollow(found, needed, _quoted(message)[-1] in bases)
                 elif found not in self.dropped:
                     victims = self._victims(found, needed, gone, message)
                     self.dropped |= {d: message for d in victims if d not in self.dropped}
@@ -196,12 +203,12 @@ class Pruner:
         self, found: Declaration, file: SourceFile, line: int, gone: set[str], message: str
     ) -> bool:
         """Whether it is a class, and the error is that a base or a field has a type of the host."""
-        if found.category is not Category.CLASS or found.words & {"union", "enum"}:
+        if not _may_be_hollow(found):
             return False
         members = list(self._at(file, line, found.members))
         spans = [range(m.first, m.stop) for m in members if _is_field(m)] + [found.bases]
         names = {token for span in spans for token in self._texts[span.start : span.stop]}
-        return not names.isdisjoint(message.split('"')[1::2]) and _blames_host(message, gone)
+        return not names.isdisjoint(_quoted(message)) and _blames_host(message, gone)
 
     def _hollow(self, found: Declaration, needed: set[Declaration], with_bases: bool) -> None:
         """Leaves a class its constants and its types, unless the kernel plainly uses an object."""
@@ -225,7 +232,7 @@ class Pruner:
             if is_method or _is_field(member):
                 self.dropped.setdefault(member, "")
         for user in self._all:
-            for member in user.members:
+            for member in (user, *user.members):
                 takes_it = (
                     found.name in self._texts[member.parameters.start : member.parameters.stop]
                 )
@@ -311,6 +318,15 @@ class Pruner:
         return lines
 
 
+def _may_be_hollow(found: Declaration) -> bool:
+    return found.category is Category.CLASS and not found.words & {"union", "enum"}
+
+
+def _quoted(message: str) -> list[str]:
+    """The names that a message quotes, without their scopes."""
+    return [text.rpartition("::")[2] for text in message.split('"')[1::2]]
+
+
 def _is_field(member: Declaration) -> bool:
     is_data = member.category is Category.OTHER and member.parent is not None
     return is_data and member.words.isdisjoint(
@@ -320,4 +336,4 @@ def _is_field(member: Declaration) -> bool:
 
 def _blames_host(message: str, gone: set[str]) -> bool:
     """Whether an error is about a name of the host's libraries, or about one that is `gone`."""
-    return bool(re.search(_HOST_ERROR, message) or gone.intersection(message.split('"')[1::2]))
+    return bool(re.search(_HOST_ERROR, message) or gone.intersection(_quoted(message)))

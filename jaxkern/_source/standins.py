@@ -39,7 +39,7 @@ _HOST_TYPES = {
     **dict.fromkeys(
         ("at", "c10", "torch"),
         r"Tensor(Options|List|Base)?|optional|Device|IntArrayRef|ArrayRef|intrusive_ptr|IValue|Dict"
-        r"|CustomClassHolder|autograd|Generator",
+        r"|autograd|Generator",
     ),
     **dict.fromkeys(("py", "pybind11"), r"\w+"),
     "thrust": r"(device|host)_vector",
@@ -93,6 +93,7 @@ _WITH_PYTORCH = {
     **_each(FOLDER + "torch_half.h", "Half BFloat16"),
     **_each(FOLDER + "torch_atomics.h", "fastAtomicAdd"),
     **_each(FOLDER + "torch.h", "acc_type opmath_type AccumulateType ceil_div round_up"),
+    **_each(FOLDER + "torch.h", "CustomClassHolder"),
     **_each(FOLDER + "torch.h", "scalar_value_type ATenCeilDiv WARP_BALLOT WARP_SHFL WARP_SHFL_UP"),
     **_each(FOLDER + "torch.h", "WARP_SHFL_DOWN WARP_SHFL_XOR WarpReduceSum BlockReduceSum"),
     **_each(FOLDER + "torch.h", "TensorAccessor GenericPackedTensorAccessor PackedTensorAccessor"),

@@ -5,7 +5,7 @@
 #endif
 typedef unsigned int cuuint32_t;
 typedef unsigned long long cuuint64_t;
-typedef unsigned long long CUdeviceptr;
+typedef unsigned long long CUdeviceptr, CUtexObject, CUsurfObject;
 typedef struct alignas(64) CUtensorMap_st {
   cuuint64_t opaque[16];
 } CUtensorMap;

@@ -131,4 +131,5 @@ template <class _Tp> __device__ _Tp BlockReduceSum(_Tp __value, _Tp* __shared) {
 
 namespace torch {
 using namespace at;
+struct CustomClassHolder {};  // On the host it counts references.
 }
