@@ -295,3 +295,16 @@ def test_launches_run_under_disable_jit():
             assert_array_equal(jax.grad(lambda x, a=a: scale(x, a).sum())(X), np.full(4, a))
             assert cu.minus(1, 1)(X, X, jk.out(1, fill=a)) == a
         assert_array_equal(jax.lax.fori_loop(0, 3, lambda i, x: scale(x, 2.0), X), 8 * X)
+
+
+def test_an_eager_op_or_elementwise_function_is_never_specialised(lowered):
+    module = jk.Module(SOURCE + "__device__ float twice(float x, float a) { return 2 * x * a; }")
+    op = jk.op(lambda x, a: module.scale(1, 4)(x, a, jk.out(x)))
+    with jk.options(specialize=True):
+        for function in (op, jk.elementwise(module.twice)):
+            lowered.clear()
+            function(X, 2.0), function(X, X[0]), jax.vmap(function)(X[None], X[:1])
+            assert lowered and not any(each.specialize for each in lowered)
+            lowered.clear()
+            jax.jit(function)(X, 2.0)
+            assert [each.specialize for each in lowered] == [True]
