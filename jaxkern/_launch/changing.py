@@ -118,6 +118,8 @@ def _changed(ctype: CType, trail: Trail, offset: int, old: bytes, new: bytes) ->
     if ctype.kind is Kind.STRUCT:
         end = 0
         for field in sorted(ctype.fields, key=lambda each: (each.offset, -each.ctype.size)):
+            if field.name in ("sizes_", "strides_"):
+                continue  # Binding checks an accessor's against its array, and derives the others.
             if not field.width and field.offset >= end:  # Of a union, the widest member.
                 end = field.offset + field.ctype.size
                 inner = (*trail, field.name)
