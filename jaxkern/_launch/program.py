@@ -110,7 +110,7 @@ def for_gpu(launch: Launch, compiled: Compiled, layout: Layout) -> Program:
         try:
             return replace(_batched(launch, compiled, layout, constants), stack=reserved)
         except Unrewritable as reason:
-            batching.warn_of_loop(launch, layout.examples, reason)
+            batching.warn_of_loop(launch, layout.examples, reason, layout.is_symbolic)
     single = _single(launch, compiled, constants)
     return replace(single, written=variables.written(compiled), stack=reserved)
 

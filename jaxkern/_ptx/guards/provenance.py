@@ -145,7 +145,8 @@ class Provenance:
             return self._loaded() if opcodes.access(instruction)[0] >= 8 else _NUMBER
         if opcode == "cvta" and instruction.modifiers[0] == "param":
             names = self._parameters_behind(sources[0])
-            return frozenset(self.regions.of_parameter(*self._parameters[n]) for n in names)
+            own = frozenset(self.regions.of_parameter(*self._parameters[n]) for n in names)
+            return own if len(own) == 1 else own | _NUMBER  # No tag says which.
         found = [self.of(source) for source in sources]
         if target != result:
             return _mixed(found)
@@ -238,7 +239,7 @@ class Provenance:
             return sources[:2]
         if opcode in _COPIES:
             return sources[:1]
-        harmless = {NUMBER, LOADED} if opcode in ("add", "mad") else {NUMBER}
+        harmless = {NUMBER} if opcode == "sub" else {NUMBER, LOADED}
         places = [i for i, source in enumerate(sources) if not self.of(source) <= harmless]
         allowed = {
             "add": (0, 1),
