@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -11,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax.core import ShapedArray
 from jax.interpreters import mlir
+from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
 from jaxkern._arguments.binding import Binding, Buffer
@@ -66,8 +68,16 @@ def custom_call(
             layout, [a.shape for a in stored_in], [a.shape for a in stored_out]
         ),
     )
-    written = call(ctx.replace(avals_in=stored_in, avals_out=stored_out), *operands, **attributes)
+    stored_ctx = ctx.replace(avals_in=stored_in, avals_out=stored_out)
+    with _named(ctx, attributes["kernel"]):
+        written = call(stored_ctx, *operands, **attributes)
     return _convert(ctx, restore, fenced(written), stored_out, ctx.avals_out)
+
+
+def _named(ctx: Any, kernel: str) -> ir.Location:
+    """XLA names an instruction after the end of its location, and a profile's events after that."""
+    name = "/".join(filter(None, [str(ctx.name_stack), re.sub(r"\W+", "_", kernel).strip("_")]))
+    return ir.Location.name(name)  # JAX adds the caller's line when it inlines the rule.
 
 
 def fenced(values: Sequence[Any]) -> list[Any]:

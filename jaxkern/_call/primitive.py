@@ -30,15 +30,21 @@ else:  # The same class. Importing jax.extend brings Pallas, and delays a first 
 Lowering = Callable[[str | None, Any, Sequence[Any], Any, Shape], Sequence[Any]]
 
 
-def define(name: str, parameter: str, lower: Lowering) -> Primitive:
+def define(
+    name: str,
+    parameter: str,
+    lower: Lowering,
+    run: Callable[..., Sequence[jax.Array]] | None = None,
+) -> Primitive:
     """A primitive with every rule but its derivatives, whose static part is called `parameter`.
 
     `lower(platform, ctx, operands, static, batch)` gets one device's part of a batch that is not
-    empty. The platform is "cpu", "cuda", or None for any other.
+    empty. The platform is "cpu", "cuda", or None for any other. An eager call is `run` with the
+    arguments of `bind`, which by default compiles the lowering.
     """
     primitive = Primitive(name)
     primitive.multiple_results = True
-    primitive.def_impl(_jitted(primitive, parameter))
+    primitive.def_impl(functools.partial(_eagerly, run or _jitted(primitive, parameter), parameter))
     primitive.def_effectful_abstract_eval(
         lambda *operands, batch, **params: _abstract_eval(params[parameter], operands, batch)
     )
@@ -62,8 +68,7 @@ def apply(
     pairs = zip(binding.operands, values, strict=True)
     operands = {i: jnp.broadcast_to(value, buffers[i].shape) for i, value in pairs}
     if not is_empty:
-        with jax.named_scope(title):  # Profiles show it, also for the derivatives.
-            return bind(*operands.values(), batch=())
+        return bind(*operands.values(), batch=())
     return [
         operands[i].astype(buffers[i].dtype)
         if i in operands
@@ -73,23 +78,22 @@ def apply(
 
 
 def _jitted(primitive: Primitive, parameter: str) -> Callable[..., Sequence[jax.Array]]:
-    """What an eager `bind` does: it runs the lowering."""
-
     def bind(*operands: jax.Array, **params: Any) -> Any:
         return primitive.bind(*operands, **params)
 
-    jitted = jax.jit(bind, static_argnames=(parameter, "batch"))
+    return jax.jit(bind, static_argnames=(parameter, "batch"))
 
-    def impl(*operands: jax.Array, **params: Any) -> Sequence[jax.Array]:
-        nans, infs = jax.debug_nans.value, jax.debug_infs.value
-        # On finding one, JAX would run `bind` again without jit, and so come back here.
-        with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
-            results = jitted(*operands, **params)
-        if nans or infs:
-            _check_numbers(params[parameter], results, nans, infs)
-        return results
 
-    return impl
+def _eagerly(
+    run: Callable[..., Sequence[jax.Array]], parameter: str, *operands: jax.Array, **params: Any
+) -> Sequence[jax.Array]:
+    nans, infs = jax.debug_nans.value, jax.debug_infs.value
+    # On finding one, JAX would run `bind` again without jit, and so come back here.
+    with jax.disable_jit(False), jax.debug_nans(False), jax.debug_infs(False):
+        results = run(*operands, **params)
+    if nans or infs:
+        _check_numbers(params[parameter], results, nans, infs)
+    return results
 
 
 def _check_numbers(static: Any, results: Sequence[jax.Array], nans: bool, infs: bool) -> None:

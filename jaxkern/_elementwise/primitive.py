@@ -48,14 +48,14 @@ class Task:
     @property
     def binding(self) -> Binding:
         """The results of one example, which is one element."""
-        result = Buffer("result", Role.OUTPUT, (), self.instance.dtype, initialised=False)
-        return Binding((), (result,) * len(self.partials), (), (), (), ())
+        names = ("derivative" if partial else "value" for partial in self.partials)
+        results = (Buffer(name, Role.OUTPUT, (), self.instance.dtype, False) for name in names)
+        return Binding((), tuple(results), (), (), (), ())
 
     def __repr__(self) -> str:
         slopes = [tuple(d.argument for d in partial) for partial in self.partials[1:]]
-        return self.instance.function.expression + f" and its derivatives in {slopes}" * bool(
-            slopes
-        )
+        title = f"jk.elementwise({self.instance.function.expression})"
+        return f"{title} and its derivatives in {slopes}" if slopes else title
 
     def __call__(self, operands: Sequence[jax.Array]) -> list[jax.Array]:
         shape = jnp.broadcast_shapes(*(x.shape for x in operands))
@@ -215,7 +215,6 @@ def _refuse(*_: Any, task: Task, batch: Shape) -> NoReturn:
     )
 
 
-elementwise_p = define("jaxkern_elementwise", "task", _lower)
-elementwise_p.def_impl(_eagerly)
+elementwise_p = define("jaxkern_elementwise", "task", _lower, _eagerly)
 ad.primitive_jvps[elementwise_p] = _jvp
 ad.primitive_transposes[elementwise_p] = _refuse

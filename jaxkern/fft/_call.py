@@ -63,6 +63,7 @@ def transform(name: str, a: Any, s: Any, axes: Any, norm: Any, store: Any) -> An
 
 
 def _as_array(name: str, a: Any) -> jax.Array:
+    a = arrays.unwrapped(a)
     is_numeric = arrays.is_array(a) and (jnp.issubdtype(a.dtype, jnp.number) or a.dtype == bool)
     if not is_numeric:
         raise ArgumentError(

@@ -172,8 +172,7 @@ def by_rows(spec: Spec, target: Device, x: jax.Array) -> jax.Array:
     spec = dataclasses.replace(spec, shape=x.shape[-count:])
     load = plain("a", Role.INPUT, jax.ShapeDtypeStruct(spec.shape, spec.dtype))
     transform = Transform(spec, load, plain("result", Role.OUTPUT, spec.output), target, None)
-    with jax.named_scope(repr(transform)):
-        return fft_p.bind(x, transform=transform, batch=x.shape[:-count])[0]
+    return fft_p.bind(x, transform=transform, batch=x.shape[:-count])[0]
 
 
 def _no_rule(transform: Transform, verb: str, rules: str) -> Error:
