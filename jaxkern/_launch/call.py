@@ -24,8 +24,8 @@ from jaxkern._call.primitive import apply
 from jaxkern._call.staging import UNTRANSFORMED, current_trace, is_staged
 from jaxkern._compile.base import Function, Unit
 from jaxkern._errors import Error, LaunchError
-from jaxkern._launch import changing, origins, routes, variables
-from jaxkern._launch.changing import Cell, History
+from jaxkern._launch import changing, origins, repeats, routes, variables
+from jaxkern._launch.changing import Cell, History, Trail
 from jaxkern._launch.launch import Launch, rehearsing
 from jaxkern._launch.primitive import launch_p
 from jaxkern._launch.routes import Fork, Packer, Route, Unkeyed
@@ -39,6 +39,8 @@ MOST_PROGRAMS = 2048
 """A module keeps so many programs, and as many routes to programs."""
 
 _EAGER, _TRANSFORMED, _STAGED = range(3)  # The second is eager too, but under `vmap` or `grad`.
+# Operands are in the order of such arguments. Names and fields may come in any.
+_FLAT = (jax.Array, np.ndarray, np.generic, int, float, Out, InOut, Const, type(None))
 _ALLOWED = (None, "allow")
 _x64, _transfer_guard = jax.enable_x64, jax.transfer_guard_host_to_device
 
@@ -69,60 +71,47 @@ class Dispatcher:
 
         It is quick only if equal shapes are one object.
         """
-        trace = current_trace()
-        mode = (
-            _EAGER
-            if type(trace) is UNTRANSFORMED
-            else _STAGED
-            if is_staged(trace)
-            else _TRANSFORMED
-        )
+        trace, mode = current_trace(), _EAGER
+        if type(trace) is not UNTRANSFORMED:
+            mode = _STAGED if is_staged(trace) else _TRANSFORMED
         # These are all that `prepare` reads besides the arguments.
         parts = [function, id(shape), settings, mode, options.state(), origins.current()]
         parts += _x64.value, poisoning.value, rehearsing.value, _transfer_guard.value
+        named = (kwargs, symbols) if kwargs or symbols else ()
         key: tuple[Any, ...] | None
         try:
-            arrays, numbers = routes.split(
-                args, (kwargs, symbols) if kwargs or symbols else (), parts
-            )
+            arrays, numbers = routes.split(args, named, parts)
             fork = self._forks.get(key := tuple(parts))
         except (Unkeyed, TypeError):  # The latter is for what has no hash.
             arrays, numbers, key, fork = [], [], None, None
-        if fork is not None:
-            route, packed = fork.by_numbers.get(tuple(numbers)), None
-            if route is None and (packing := fork.packing):
-                packed = packing[0].packed(numbers)
-                route = None if packed is None else packing[1]
-            if route is not None:
-                if route.check:
-                    route.check()
-                arrays += route.constants
-                if packed is not None:
-                    arrays[-1] = packed
-                operands = route.pick(arrays) if route.pick else arrays
-                return route.finish(
-                    route.run(*(meshes.make_varying(operands) if mode else operands))
-                )
+        route = fork and fork.route(numbers, arrays)
+        if route:
+            if route.check:
+                route.check()
+            operands = route.pick(arrays) if route.pick else arrays
+            if mode:
+                operands = meshes.make_varying(operands)
+                route.tally.add(trace)
+            return route.finish(route.run(*operands))
+
         launch, binder = prepare(function, shape, settings, symbols, args, kwargs)
         run, results = self._run(launch, binder.operands, mode)
+        run.tally.add(trace)
         returned = binder.outputs(results)
         if key is not None:
             with contextlib.suppress(Unkeyed):
-                route = _route(
-                    launch, run, arrays, _is_ordered(args, kwargs, symbols), results, returned
-                )
+                is_ordered = not named and all(isinstance(value, _FLAT) for value in args)
+                route = _route(launch, run, arrays, is_ordered, results, returned)
                 names = [parameter.name for parameter in launch.compiled.signature]
-                packer = _packer(
-                    run, lambda: routes.trails_of(args, kwargs, symbols, names), numbers
-                )
-                self._remember(key, shape, numbers, route, packer)
+                trails = routes.trails_of(args, kwargs, symbols, names) if run.cells else []
+                self._remember(key, shape, numbers, route, _packer(run, trails, numbers))
         return returned
 
     def _run(self, launch: Launch, operands: list[Any], mode: int) -> tuple[_Run, Sequence[Any]]:
         """Runs a launch that has been bound. An eager one keeps its changing numbers apart."""
 
         def started(static: Launch, fills: _Fills, values: list[Any], cells: list[Cell]) -> Any:
-            run = _Run(self.jitted(_apply, (static, fills)), values, cells)
+            run = _Run(self.jitted(_apply, (static, fills)), values, cells, repeats.tally(static))
             return run, run.function(*meshes.make_varying(values))
 
         if mode == _STAGED:
@@ -168,6 +157,7 @@ class _Run(NamedTuple):
     function: Callable[..., Sequence[Any]]
     operands: list[Any]
     cells: list[Cell]
+    tally: repeats.Tally
 
 
 _dispatchers: weakref.WeakValueDictionary[int, Dispatcher] = weakref.WeakValueDictionary()
@@ -232,20 +222,15 @@ def _route(
     has_check = type(function).check_launch is not Function.check_launch
     check = functools.partial(function.check_launch, launch.compiled) if has_check else None
     pick, constants = routes.picking(arrays, run.operands, is_ordered)
-    return Route(run.function, pick, constants, routes.finishing(results, returned), check)
+    finish = routes.finishing(results, returned)
+    return Route(run.function, pick, constants, finish, check, run.tally)
 
 
-def _is_ordered(args: Sequence[Any], kwargs: Mapping[str, Any], symbols: Mapping[str, Any]) -> bool:
-    """Whether the operands must be in the order of the call's arrays, as names need not be."""
-    plain = (jax.Array, np.ndarray, np.generic, int, float, Out, InOut, Const, type(None))
-    return not kwargs and not symbols and all(isinstance(value, plain) for value in args)
-
-
-def _packer(run: _Run, trails: Callable[[], Any], numbers: list[Any]) -> Packer | None:
+def _packer(run: _Run, trails: list[Trail], numbers: list[Any]) -> Packer | None:
     """What writes the last operand for other numbers, if it writes the same one for these."""
     if run.cells:
         with contextlib.suppress(Unkeyed):
-            packer = Packer(run.cells, trails(), numbers)
+            packer = Packer(run.cells, trails, numbers)
             packed, bound = packer.packed(numbers), run.operands[-1]
             if packed is not None and np.array_equal(np.float32(packed), bound):
                 return packer

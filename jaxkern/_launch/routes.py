@@ -12,13 +12,14 @@ import enum
 import operator
 import struct
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxkern._arguments.markers import Const, InOut, Out, TensorMap
 from jaxkern._launch.changing import Cell, Trail, is_one_float
+from jaxkern._launch.repeats import Tally
 from jaxkern._types import MOST_NESTING
 
 _FORMATS = {"float32": "f", "float64": "d", "bool": "?"} | {
@@ -117,24 +118,15 @@ def _members(value: Any, key: list[Any]) -> list[tuple[Any, Any]]:
     return members
 
 
-class Route:
+class Route(NamedTuple):
     """The way from a call's arrays to its result."""
 
-    __slots__ = ("check", "constants", "finish", "pick", "run")
-
-    def __init__(
-        self,
-        run: Callable[..., Any],
-        pick: Callable[[list[Any]], Sequence[Any]] | None,
-        constants: list[Any],
-        finish: Callable[[Sequence[Any]], Any],
-        check: Callable[[], None] | None,
-    ) -> None:
-        self.run = run
-        self.pick = pick  # the operands among the arrays and then the constants; None for all
-        self.constants = constants
-        self.finish = finish
-        self.check = check  # what depends on more than the call
+    run: Callable[..., Any]
+    pick: Callable[[list[Any]], Sequence[Any]] | None  # among the arrays and then the constants
+    constants: list[Any]
+    finish: Callable[[Sequence[Any]], Any]
+    check: Callable[[], None] | None  # of what depends on more than the call
+    tally: Tally
 
 
 def picking(
@@ -232,3 +224,13 @@ class Fork:
         self.kept = kept  # what the key holds by its address
         self.by_numbers: dict[tuple[Any, ...], Route] = {}
         self.packing: tuple[Packer, Route] | None = None  # for numbers that change
+
+    def route(self, numbers: list[Any], arrays: list[Any]) -> Route | None:
+        """The route for these numbers, if there is one. Its constants are added to `arrays`."""
+        if route := self.by_numbers.get(tuple(numbers)):
+            arrays += route.constants
+        elif self.packing and (packed := self.packing[0].packed(numbers)) is not None:
+            route = self.packing[1]
+            arrays += route.constants
+            arrays[-1] = packed
+        return route
