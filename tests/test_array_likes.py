@@ -47,6 +47,7 @@ def test_a_wrapped_array_goes_wherever_an_array_does(transform):
         got = transform(lambda x, a: mix(Param, x, a))(x, jnp.float32(2))
         np.testing.assert_array_equal(got, 7 * x + 6)
     assert cu.first(1, 1)(jk.const(Param(X)), jk.out(())) == 1
+    assert cu.first(1, 1)(jk.const(np.float32(3)), jk.out(())) == 3
 
 
 def test_a_gradient_reaches_the_wrapper():

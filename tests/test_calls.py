@@ -16,7 +16,7 @@ namespace lib {
 constexpr int WIDTH = 8;
 enum class Mode : short { off, on = -2 };
 struct Pair { char a = 1; double b = 2.5; };
-__global__ void many(float* y, int n = WIDTH >> 1, const float* bias = nullptr,
+__global__ void many(float* y, int n = WIDTH < 4 ? 1 : WIDTH >> 1, const float* bias = nullptr,
                      Mode mode = Mode::on, Pair pair = {}, float2 v = make_float2(1, HALF)) {
   y[0] = n, y[1] = bias ? *bias : -1, y[2] = (int)mode, y[3] = pair.a + pair.b, y[4] = v.y;
 }
@@ -184,3 +184,27 @@ def test_threads_rounds_up_to_the_clusters_that_a_kernel_declares():
     with jk.options(arch="sm_90a"):
         jaxpr = jax.make_jaxpr(lambda: cu.k(threads=600)(jk.out(())))()
     assert "<<<(4, 1, 1), (256, 1, 1)" in str(jaxpr)
+
+
+def test_defaults_and_overloads_follow_a_condition_that_only_the_compiler_can_decide():
+    cu = jk.Module(r"""
+    #include <cuda_fp16.h>
+    #ifdef __CUDA_FP16_TYPES_EXIST__
+    #define VALUE 1
+    __global__ void either(const float*, int* y) { *y = 1; }
+    #else
+    #define VALUE 2
+    #endif
+    __global__ void either(const void*, int* y) { *y = 2; }
+    __global__ void either(const int*, int* y) { *y = 3; }
+    __global__ void put(int* y, int value = VALUE) { *y = value; }""")
+    assert cu.either(1, 1)(X, jk.out(())) == cu.put(1, 1)(jk.out(())) == 1
+
+
+def test_a_binary_takes_defaults_and_overloads_from_its_declarations():
+    cu = jk.Module("__global__ void k(const int* x, int* y, int by) { *y = *x * by; }")
+    declarations = """
+    __global__ void k(const float* x, int* y);
+    __global__ void k(const int* x, int* y, int by = 3);"""
+    binary = jk.load(cu.k.ptx.encode(), declarations=declarations)
+    assert binary.k(1, 1)(np.int32([2]), jk.out(())) == 6

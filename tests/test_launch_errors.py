@@ -266,3 +266,10 @@ def test_a_numpy_fill_that_would_wrap_around_is_refused():
     assert launch(jk.out(2, np.int8, fill=np.array([-128, 127]))).tolist() == [-128, 127]
     with pytest.raises(jk.ArgumentError, match="300, which does not fit in -128 to 127"):
         launch(jk.out(2, np.int8, fill=np.array([1, 300])))
+
+
+@pytest.mark.parametrize("image", [X, jk.const(X)], ids=["bare", "marked"])
+def test_an_array_for_a_texture_is_told_what_to_do(image):
+    sampler = jk.Module("__global__ void k(cudaTextureObject_t image, float* y) {}")
+    with raises(jk.ArgumentError, "texture or surface", "const T* __restrict__"):
+        sampler.k(1, 1)(image, jk.out(()))

@@ -136,3 +136,13 @@ def test_an_array_that_does_not_fit_a_view_is_refused(call, message):
 def spans(**changed):
     arguments = {"a": X, "b": X, "c": X, "flat": X, "fixed": X, "to": {"y": jk.out(X)}}
     return standard.spans(2, 3)(**arguments | changed)
+
+
+def test_strides_follow_sizes_that_change_between_calls():
+    def squares(*sizes):
+        return torch.accessors(2, 1)({"data_": jk.const(X), "sizes_": sizes}, jk.out(X, fill=0))
+
+    for sizes in (2, 1), (2, 2), (1, 3), (2, 3):  # Corners, which keep the array's strides.
+        assert squares(*sizes)[1, 0] == 16
+    with pytest.warns(UserWarning, match="reshaped and not transposed"):
+        assert squares(3, 2)[1, 0] == 9

@@ -86,8 +86,10 @@ class Binder:
         return outputs[0] if len(outputs) == 1 else outputs or None
 
     def _output(self, buffer: int, result: jax.Array) -> jax.Array:
-        if buffer in self._axes:  # Reversing them again undoes it.
-            result = result.transpose(self._axes[buffer])
+        if buffer in self._axes:
+            from jaxkern._arguments import views
+
+            result = views.restored(result, self._axes[buffer])
         if buffer in self._keys:
             return jax.random.wrap_key_data(result, dtype=self._keys[buffer])
         return result
@@ -175,7 +177,7 @@ class Binder:
             fix = "Only a pointer, an accessor, a TensorInfo, a span or an mdspan takes one."
             if any(field.ctype.kind is Kind.POINTER for field in ctype.fields):
                 fix = f"Pass a dict of its fields: {', '.join(f.name for f in ctype.fields)}."
-            raise Mismatch(f"is {ctype.name}, but got a buffer.\n{fix}")
+            raise Mismatch(f"is {ctype.name}, but got a buffer.\n{fix}{_texture_advice(ctype)}")
         elif ctype.kind is Kind.STRUCT:
             self._put_struct(place, ctype, value)
         elif ctype.kind in (Kind.VECTOR, Kind.ARRAY):
@@ -222,10 +224,9 @@ class Binder:
         members, axes = views.numbers(ctype, view, ArraySpec(buffer.shape, buffer.dtype))
         self._put_members(place, members)
         if axes:
-            shape = tuple(buffer.shape[axis] for axis in axes)
-            self._buffers[index], self._axes[index] = dataclasses.replace(buffer, shape=shape), axes
+            self._axes[index] = axes
             if buffer.initialised:
-                self.operands[-1] = views.transposed(self.operands[-1], axes)
+                self.operands[-1] = views.stored(self.operands[-1], buffer.shape, axes)
 
     def _put_tensor_map(self, place: _Place, ctype: CType, value: Any) -> None:
         from jaxkern._arguments import tensor_maps
@@ -317,7 +318,7 @@ class Binder:
             mapped = "" if place.nested else " vmap over the array,"
             raise Mismatch(
                 f"{what}, but got {describe(value)}.\n"
-                f"Pass one number,{mapped} or declare a pointer."
+                f"Pass one number,{mapped} or declare a pointer.{_texture_advice(ctype)}"
             )
         is_traced_field = self._device_fields and isinstance(value, jax.core.Tracer)
         if isinstance(value, jax.Array) and (is_traced_field or not place.nested):
@@ -406,6 +407,16 @@ _MARKERS = (Out, InOut, Const)
 
 def _is_buffer(value: Any) -> bool:
     return is_array(value) or isinstance(value, _MARKERS)
+
+
+def _texture_advice(ctype: CType) -> str:
+    """To the compiler, the handle of a texture or a surface is just this integer."""
+    if ctype.name.removeprefix("const ") != "unsigned long long":
+        return ""
+    return (
+        "\nIf it is a texture or surface object, jaxkern does not support those. Pass the array "
+        "as a `const T* __restrict__`, and clamp and interpolate in the kernel."
+    )
 
 
 def _undeclared_advice(ctype: CType) -> str:

@@ -101,6 +101,8 @@ def _array(caller: str, x: Any) -> Any:
             "  Pass ref[...]. To update it in place, write "
             "ref[...] = kernel(...)(jk.inout(ref[...]))."
         )
+    if isinstance(x, np.generic):  # With a marker it is no number by value, and it has a dtype.
+        x = np.asarray(x)
     if not is_array(x):
         raise ArgumentError(f"{caller} takes a JAX or NumPy array, but got {describe(x)}.")
     _note(x)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from typing import Any, NamedTuple
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxkern._arguments.arrays import ArraySpec, Mismatch, describe, innermost
@@ -87,6 +88,15 @@ def row_major(shape: Shape) -> Shape:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
-def transposed(array: Any, axes: tuple[int, ...]) -> Any:
-    """An array with its axes in that order. A fill may lack the leading ones."""
-    return array.reshape((1,) * (len(axes) - array.ndim) + array.shape).transpose(axes)
+def stored(array: Any, shape: Shape, axes: tuple[int, ...]) -> Any:
+    """An operand with its elements in the order of those axes. Its buffer keeps the user's shape,
+    from which an FFT takes its own."""
+    if not array.ndim:
+        return array
+    module = np if isinstance(array, np.ndarray) else jnp
+    return module.broadcast_to(array, shape).transpose(axes).reshape(shape)
+
+
+def restored(result: Any, axes: tuple[int, ...]) -> Any:
+    """The inverse of `stored`, since the axes are only ever reversed."""
+    return result.reshape([result.shape[axis] for axis in axes]).transpose(axes)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from jaxkern._compile.base import Compiled, Function
 from jaxkern._errors import ArgumentError, CompileError
+from jaxkern._source.heads import same_function
 from jaxkern._source.mangling import canonical, demangle
 from jaxkern._source.tokens import split_list
 from jaxkern._types import CType, DeviceVariable, Kind, Parameter
@@ -38,13 +39,20 @@ def unit(text: object) -> SourceUnit:
     tiled = [found for found in scan.outline.declarations if "__tile_global__" in found.words]
     if tiled and not text.startswith(_AS_ORDINARY):  # Types need no Tile compiler.
         return unit(_AS_ORDINARY + _without_bodies(scan, tiled))
-    prototypes = [
-        found
-        for name in scan.functions
-        for found in scan.overloads(name)
-        if found.is_kernel and found.body is None
-    ]
+    prototypes = [found for group in scan.functions.values() for found in _undefined(scan, group)]
     return source.surround(after="\n".join(_definition(scan.stream.texts, p) for p in prototypes))
+
+
+def _undefined(scan: Scan, declarations: Sequence[Declaration]) -> list[Declaration]:
+    """A prototype for each overload of a kernel, unless the text defines any."""
+    found: list[Declaration] = []
+    for each in declarations:
+        if each.is_kernel and not each.specialized:
+            if each.body is not None:
+                return []
+            if not any(same_function(scan.stream.texts, each, other) for other in found):
+                found.append(each)
+    return found
 
 
 def _without_bodies(scan: Scan, functions: Sequence[Declaration]) -> str:

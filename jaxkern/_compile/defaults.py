@@ -36,8 +36,8 @@ def declared(scan: Scan, function: Declaration) -> dict[int, heads.Head]:
 def completed(function: SourceFunction, count: int, names: Container[str]) -> Function:
     """The function for a call with `count` arguments by position, and these by name."""
     slots = function.head.slots if function.head else ()
-    omitted = tuple(i for i in function.defaults if i >= count and slots[i].name not in names)
-    return _WithDefaults(function, tuple(sorted(omitted))) if omitted else function
+    omitted = tuple(i for i in range(count, len(slots)) if slots[i].name not in names)
+    return _WithDefaults(function, omitted) if omitted else function
 
 
 @dataclasses.dataclass(frozen=True, repr=False)
@@ -62,15 +62,16 @@ class _WithDefaults(Function):
 
     def _build(self, arch: str, variables: tuple[str, ...]) -> Compiled:
         compiled = self.function.compile(arch, variables)
-        parameters = list(compiled.signature)
-        for index in self.omitted:
-            value = _evaluate(self.function, compiled, index)
+        parameters, given = list(compiled.signature), self.function.defaults(arch)
+        for index in filter(given.__contains__, self.omitted):  # Binding misses the others.
+            value = _evaluate(self.function, given[index], compiled, index)
             parameters[index] = dataclasses.replace(parameters[index], default=value)
         return dataclasses.replace(compiled, signature=tuple(parameters))
 
 
-def _evaluate(function: SourceFunction, compiled: Compiled, index: int) -> str | float:
-    head = function.defaults[index]
+def _evaluate(
+    function: SourceFunction, head: heads.Head, compiled: Compiled, index: int
+) -> str | float:
     slot, problem = head.slots[index], "cannot be evaluated when compiling"
     # A shift was split as if it closed two lists, and it may still do that when joined.
     text = re.sub(r"> (?=>)", ">", " ".join(slot.default or ()))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import re
 from collections import Counter
@@ -158,6 +159,7 @@ class _Types:
         self.paths: dict[int, tuple[int, str]] = {}  # to the types that need asking about
         self._parameter, self._path = 0, ""  # of the field that is being read
         self._records: dict[int, CType] = {}
+        self._pointees: dict[int, CType] = {}
         self._heights: dict[int, int] = {}  # the levels of each record, its own among them
         self._open: list[int] = []  # the records that are being read, outermost first
         self._depth = 0  # their levels, with the axes of arrays between them
@@ -242,11 +244,15 @@ class _Types:
         known = dataclasses.replace(known, uniform=self._uniform(key))
         if self._is_behind_pointer:  # No call can fill it, and it may well point to itself.
             return known
-        try:
-            whole = _Types(self.entries, {}, is_behind_pointer=True)._record(key, 0)
-        except CompileError:  # It nests too deep for records, but may take other arrays.
-            return known
-        return dataclasses.replace(known, fields=whole.fields, view=whole.view)
+        if key not in self._pointees:
+            self._pointees[key] = known
+            # One that cannot be read, or nests too deep, still takes any array but of records.
+            with contextlib.suppress(CompileError, LookupError, ValueError):
+                whole = _Types(self.entries, {}, is_behind_pointer=True)._record(key, 0)
+                self._pointees[key] = dataclasses.replace(
+                    known, fields=whole.fields, view=whole.view
+                )
+        return self._pointees[key]
 
     def _uniform(self, key: int) -> CType | None:
         """The one type of all the numbers in a record, if it holds nothing else."""

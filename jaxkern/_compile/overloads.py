@@ -48,6 +48,9 @@ class _Overload(SourceFunction):
         pointer = templates.neighbour(self.name, self.head, alias, self.spelled)
         return f"static_cast<{pointer}>(&{self._parent.expression})"
 
+    def defaults(self, arch: str) -> dict[int, heads.Head]:
+        return defaults.declared(self._scan, self.declaration)
+
     def types(self, arch: str) -> tuple[Parameter, ...] | None:
         """Its parameters, or None if it is a template that these arguments rule out."""
 
@@ -113,7 +116,7 @@ class Overloaded(Function):
         return self._chosen(arch).compile_to_derive(arch, variables, more)
 
     def _chosen(self, arch: str) -> Function:
-        scan = self.function.unit.source.scan(arch)
+        scan = self.function.confirmed_scan(arch)
         kernels, fitting, reasons = _kernels(scan, self.name), [], []
         for number, kernel in enumerate(kernels):
             try:

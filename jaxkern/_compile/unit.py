@@ -212,10 +212,18 @@ class SourceFunction(Function):
         """That of a function that is not overloaded."""
         return self._overloads[0]
 
-    @functools.cached_property
-    def defaults(self) -> dict[int, Head]:
+    def confirmed_scan(self, arch: str) -> Scan:
+        """The scan whose text may be copied or counted: no `#if` in it is a guess."""
+        ask = functools.partial(
+            build.scan_for, self.unit.source, arch, self.name, is_relied_on=True
+        )
+        return self.remembered(("scan", arch), ask)
+
+    def defaults(self, arch: str) -> dict[int, Head]:
         """The parameters of a kernel that have a default, each with the head that gives it."""
-        return defaults.declared(self._scan, self.declaration) if self.head else {}
+        scan = self.confirmed_scan(arch)
+        kernels = [found for found in scan.overloads(self.name) if found.is_kernel]
+        return defaults.declared(scan, kernels[0]) if len(kernels) == 1 else {}
 
     @property
     def spelled(self) -> list[str]:
@@ -245,15 +253,13 @@ class SourceFunction(Function):
             templates.check_explicit(self.name, self.head, combined)
         return self.unit._function(self._scan, self.name, combined)
 
-    def deduce(self, args: Sequence[Hint], kwargs: Mapping[str, Hint]) -> Any:
+    def deduce(self, args: Sequence[Hint], kwargs: Mapping[str, Hint]) -> Function:
         if self.is_kernel and len(self._overloads) > 1 and not self.is_tile:
             from jaxkern._compile.overloads import Overloaded
 
             return Overloaded(self, tuple(args), tuple(kwargs.items()))
         function = self.with_deduced(args, kwargs)
-        if self.is_kernel and self.head and len(args) + len(kwargs) < len(self.head.slots):
-            return defaults.completed(function, len(args), kwargs)
-        return function
+        return defaults.completed(function, len(args), kwargs) if self.is_kernel else function
 
     def with_deduced(self, args: Sequence[Hint], kwargs: Mapping[str, Hint]) -> SourceFunction:
         """The function with the template arguments that a call's arguments give."""

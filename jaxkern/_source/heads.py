@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from jaxkern._source.declarations import ATTRIBUTES, TYPE_WORDS, Category, Declaration
-from jaxkern._source.tokens import is_name, nesting, split_list, words
+from jaxkern._source.tokens import CLOSERS, OPENERS, is_name, nesting, split_list, words
 
 _QUALIFIERS = words("""
     const volatile __restrict__ __restrict restrict __grid_constant__ register struct enum union
@@ -61,7 +61,7 @@ def head(texts: list[str], declaration: Declaration) -> Head:
 
 def without_defaults(texts: list[str], function: Declaration) -> list[list[str]]:
     """The tokens of each parameter, as they may stand in a pointer to the function."""
-    items = split_list(texts[function.parameters.start : function.parameters.stop])
+    items = _parameters(texts[function.parameters.start : function.parameters.stop])
     kept = (itertools.takewhile(lambda pair: pair != (0, "="), nesting(item)) for item in items)
     return [[token for _, token in pairs if token != "__grid_constant__"] for pairs in kept]
 
@@ -92,7 +92,29 @@ def parameter_names(tokens: list[str]) -> list[str]:
 
 
 def _slots(tokens: list[str]) -> tuple[Declarator, ...]:
-    return () if tokens == ["void"] else tuple(map(_slot, split_list(tokens)))
+    return () if tokens == ["void"] else tuple(map(_slot, _parameters(tokens)))
+
+
+def _parameters(tokens: list[str]) -> list[list[str]]:
+    """The items of a list, where the `<` in `int a = N < 2, int b = 3` opens no brackets."""
+    items, done = split_list(tokens), []
+    while items:
+        item = items.pop(0)
+        is_crowded = item.count("=") > 1
+        commas = (i for i, token in enumerate(item) if is_crowded and token == ",")
+        at = next((i for i in commas if _starts_parameter(item, i)), len(item))
+        done.append(item[:at])
+        items[:0] = split_list(item[at + 1 :])
+    return done
+
+
+def _starts_parameter(item: list[str], comma: int) -> bool:
+    """Whether a declaration with a default follows the comma, outside any brackets but angles."""
+    if sum((token in OPENERS) - (token in CLOSERS) for token in item[:comma]):
+        return False
+    ends = (t for depth, t in nesting(item[comma + 1 :]) if not depth and t in ("=", ",", "<", ">"))
+    before = list(itertools.takewhile("=".__ne__, ends))
+    return "=" in item[comma:] and before == ["<", ">"] * (len(before) // 2)
 
 
 def _members(tokens: Sequence[str]) -> list[Declarator]:
