@@ -242,21 +242,31 @@ TOPOLOGY = r'''
           threads_per_block_limit: 1024 threads_per_warp: 32 threads_per_core_limit: 2048
           shared_memory_per_block: 49152 core_count: 132 cuda_compute_capability { major: 9 }
           block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+          shared_memory_per_block_optin: 232448 shared_memory_per_core: 233472
+          registers_per_core_limit: 65536 registers_per_block_limit: 65536 fpus_per_core: 128
+          memory_bandwidth: 3000000000000 l2_cache_size: 50000000 clock_rate_ghz: 1.9
+          device_memory_size: 80000000000
         }"""
-    topology = topologies.get_topology_desc("", "cuda", target_config=h100, topology="1x1x1")
-    place = jax.NamedSharding(jax.sharding.Mesh(topology.devices, "gpus"), jax.P())
+    topology = topologies.get_topology_desc("", "cuda", target_config=h100, topology="1x1x4")
+    place = jax.NamedSharding(jax.sharding.Mesh(topology.devices, "gpus"), jax.P(None, "gpus"))
     cu = jk.Module("""
         __global__ void copy(const float* x, float* y) { y[threadIdx.x] = x[threadIdx.x]; }
         __device__ float load(size_t i, const float* x) { return x[i]; }""")
-    both = jax.jit(lambda x: jk.fft.rfft(jk.fft.Load(cu.load, cu.copy(1, 32)(x, jk.out(x)))))
+    both = lambda x: jk.fft.rfft(jk.fft.Load(cu.load, cu.copy(1, 64)(x, jk.out(x))))
+    steps = jax.jit(lambda xs: jax.lax.map(jax.vmap(both), xs))
     with jk.options(arch="sm_90a"):
-        lowered = both.lower(jax.ShapeDtypeStruct((32,), "float32", sharding=place))
+        lowered = steps.lower(jax.ShapeDtypeStruct((3, 32, 64), "float32", sharding=place))
     print(lowered.compile().as_text())
 '''
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("jax_plugins"), reason="needs JAX's GPU plugin")
-def test_a_program_compiles_for_a_gpu_topology_without_a_gpu_backend():
+def test_a_program_compiles_for_four_gpus_without_a_gpu_backend():
     text = run_python(TOPOLOGY, env={"JAX_PLATFORMS": "cpu"}).stdout
-    assert "jaxkern_launch" in text
-    assert "jaxkern_fft" in text
+    calls = re.findall(r'= \(?(\w+\[.*?\]).*custom_call_target="(jaxkern\w+)', text)
+    assert calls == [
+        ("f32[1,8,64]", "jaxkern_launch_split_v1"),
+        ("c64[1,8,33]", "jaxkern_fft_split_v1"),
+    ]
+    assert "all-gather" not in text
+    assert "kind=kCustom" not in text  # No slice of the loop is fused into a call.

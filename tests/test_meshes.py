@@ -198,7 +198,7 @@ def test_two_processes_compute_a_data_parallel_gradient():
 
         port, rank, folder = sys.argv[1:]
         sys.path.insert(0, folder)
-        from sample_ops import make_cube  # Importing jaxkern and making a module start no backend.
+        from sample_ops import make_cube, times  # Neither this nor jaxkern starts a backend.
 
         jax.config.update("jax_num_cpu_devices", 2)
         address = f"127.0.0.1:{port}"
@@ -213,6 +213,14 @@ def test_two_processes_compute_a_data_parallel_gradient():
         np.testing.assert_allclose(dw, 2 * (x**3).sum(0), rtol=1e-6)
         for shard in dx.addressable_shards:
             np.testing.assert_allclose(shard.data, (6 * x**2 * w)[shard.index], rtol=1e-6)
+
+        # On an automatic mesh, with a derived gradient and a batch that four do not divide.
+        automatic = jax.make_mesh((4,), ("a",), (jax.sharding.AxisType.Auto,))
+        sharding = jax.NamedSharding(automatic, jax.P("a"))
+        rows = jax.make_array_from_callback(x.shape, sharding, x.__getitem__)
+        step = jax.jit(jax.grad(lambda w, x: jax.vmap(times, (0, None))(x[:5], w).sum()))
+        assert "all-gather" not in step.lower(w, rows).compile().as_text()
+        np.testing.assert_allclose(step(w, rows).addressable_data(0), x[:5].sum(0), rtol=1e-6)
         print("shards", len(dx.addressable_shards), "of", jax.device_count())
     """
     with socket.socket() as probe:
