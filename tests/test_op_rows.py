@@ -180,3 +180,15 @@ def test_an_op_that_cannot_take_fewer_rows_warns_that_they_are_gathered():
     with pytest.warns(UserWarning, match="all the rows of op `few_rows`.*a tile has four rows"):
         found = jk.op(few_rows, batch_argnames="x")(on_mesh(x[:4], (4,), "a"), w)
     assert_trees_close(found, x[:4] * w)
+
+
+@pytest.mark.cpu
+def test_rows_that_share_a_key_draw_the_same_numbers_on_a_mesh_and_in_a_gradient():
+    def noisy(x, w, key):
+        return times(x, w) * jax.random.normal(key, x.shape)
+
+    op, key = jk.op(noisy, batch_argnames="x"), jax.random.key(0)
+    with pytest.warns(UserWarning, match="share a PRNG key"):
+        assert_trees_close(op(on_mesh(x, (4,), "a"), w, key), noisy(x, w, key))
+    found, expected = (with_gradients(each(lambda x, w, f=f: f(x, w, key))) for f in (op, noisy))
+    assert_trees_close(found(xs, w), expected(xs, w))

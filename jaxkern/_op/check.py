@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkern._arguments import scalars
+from jaxkern._arguments.arrays import is_key
 from jaxkern._errors import ArgumentError
 from jaxkern._launch.origins import Origin
 from jaxkern._op import call as calls
@@ -52,7 +53,9 @@ def check(
     """Raises `AssertionError` at the first disagreement."""
 
     def run(*args: Any, **kwargs: Any) -> None:
-        _check(definition, definition.bind(args, kwargs), tolerance, derived)
+        definition.with_arguments(
+            lambda xs: _check(definition, xs, tolerance, derived), args, kwargs
+        )
 
     # The op is checked on the numbers that a call of it would get, and not on narrowed ones.
     Carrier(definition.name, run, definition.static_places())(args, kwargs)
@@ -116,7 +119,8 @@ class _Checker:
     def rows(self) -> None:
         """Checks `batch_argnames`: a row comes out the same when other rows are put before it."""
         batched = self.definition.batched(self.call)
-        if not any(batched):
+        pairs = zip(self.leaves, batched, strict=True)
+        if not any(batched) or any(is_key(x.dtype) and not b for x, b in pairs):
             return
         more = [
             jnp.concatenate([x * 0.75 if is_inexact(x) else x, x]) if b else x

@@ -7,13 +7,14 @@ import dataclasses
 import functools
 import inspect
 import types
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 import jax
 import jax.numpy as jnp
 
 from jaxkern._call.meshes import make_varying
+from jaxkern._errors import Error
 from jaxkern._op import call as calls
 from jaxkern._op.call import Argument, OpCall
 from jaxkern._op.derivatives import Operation, Rules, UserFunction
@@ -62,17 +63,25 @@ class Definition:
         return calls.bind(self.name, self.signature, self.static_argnames, args, kwargs)
 
     def trace(self, args: Any, kwargs: Any) -> Any:
-        """Applies the op to traced arguments.
+        """Applies the op to traced arguments."""
+        return self.with_arguments(self._apply_to, args, kwargs)
 
-        Its function gets an object such as a Flax `Param` as it is. If it cannot use that, it gets
-        the array that `jax.numpy` would take it for.
+    def with_arguments(self, use: Callable[[list[Argument]], Any], args: Any, kwargs: Any) -> Any:
+        """`use(arguments)`.
+
+        An object such as a Flax `Param` stays as it is. If the op cannot use that, it gets the
+        array that `jax.numpy` would take it for.
         """
         arguments = self.bind(args, kwargs)
         arrays = calls.as_arrays(arguments)
-        if arrays and not self.takes_arrays:
-            with contextlib.suppress(AttributeError, TypeError):
-                return self._apply_to(arguments)
-        return self._apply_to(arrays or arguments)
+        if arrays is None or self.takes_arrays:
+            return use(arrays or arguments)
+        try:
+            return use(arguments)
+        except (AttributeError, TypeError) as error:
+            if isinstance(error, Error):
+                raise
+            return use(arrays)
 
     def _apply_to(self, arguments: list[Argument]) -> Any:
         leaves = jax.tree.leaves(calls.traced(arguments))

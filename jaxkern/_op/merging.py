@@ -35,7 +35,8 @@ class _Level(NamedTuple):
 def mergeable(rows: Rows, leaves: Leaves) -> Any:
     """`rows(leaves)`, which remembers its arguments."""
     outs, tree = jax.tree.flatten(rows(leaves))
-    if any(is_inexact(jax.typeof(x)) and not b for x, b in zip(leaves, rows.batched, strict=True)):
+    has_weight = any(is_inexact(x) and not b for x, b in zip(leaves, rows.batched, strict=True))
+    if has_weight and not rows.shares_key(leaves):
         outs = rows_p.bind(*outs, *leaves, rows=rows, levels=())
     return jax.tree.unflatten(tree, outs)
 

@@ -12,6 +12,7 @@ from typing import Any
 import jax
 from jax.sharding import NamedSharding, PartitionSpec
 
+from jaxkern._arguments.arrays import is_key
 from jaxkern._call import meshes
 from jaxkern._errors import ArgumentError
 from jaxkern._op.call import OpCall
@@ -75,6 +76,9 @@ class Rows:
             counts = [math.gcd(math.prod(sizes), devices)]
         if math.prod(counts) == 1:
             return whole()
+        if self.shares_key(leaves):
+            _warn_of_gathering(self.call.name, "they share a PRNG key.\n  Give each row its own.")
+            return whole()
         try:
             staged = Staged(
                 lambda xs: self._in_chunks(self.call.on_chunk(), xs, sizes, counts), leaves
@@ -86,6 +90,10 @@ class Rows:
         if staged.holds_refs:  # The chunks would all write one.
             return whole()
         return staged([*leaves, *staged.take_tracers()])
+
+    def shares_key(self, leaves: Leaves) -> bool:
+        """Then what a row draws depends on its place, and each chunk would draw the same."""
+        return any(is_key(x.dtype) and not b for x, b in zip(leaves, self.batched, strict=True))
 
     def _can_spare_gradients(self, leaves: Leaves, copies: int) -> bool:
         """Whether a device had better hold `copies` of the shared gradients than move the rows.
