@@ -192,3 +192,11 @@ def test_rows_that_share_a_key_draw_the_same_numbers_on_a_mesh_and_in_a_gradient
         assert_trees_close(op(on_mesh(x, (4,), "a"), w, key), noisy(x, w, key))
     found, expected = (with_gradients(each(lambda x, w, f=f: f(x, w, key))) for f in (op, noisy))
     assert_trees_close(found(xs, w), expected(xs, w))
+
+
+@pytest.mark.cpu
+def test_each_device_holds_one_gradient_of_a_large_weight():
+    op, shapes = recording()
+    batch = jax.ShapeDtypeStruct((4, 4, 2**17), np.float32, sharding=on_mesh(x, (4,), "a").sharding)
+    text = with_gradients(each(op)).lower(batch, np.ones(2**17, np.float32)).compile().as_text()
+    assert set(shapes) == {(4, 2**17)} and "all-gather" not in text

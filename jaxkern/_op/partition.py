@@ -20,7 +20,7 @@ from jaxkern._op.leaves import Leaves, is_inexact, is_ref
 from jaxkern._op.staging import Staged, is_eager
 from jaxkern._op.structure import describe
 
-_NEGLIGIBLE_BYTES = 64 * 1024
+_NEGLIGIBLE_BYTES = 256 * 1024
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -72,7 +72,7 @@ class Rows:
         if devices == 1 or not all(isinstance(size, int) and size for size in sizes):
             return whole()
         counts = [math.gcd(size, devices) for size in sizes]
-        if rank > 1 and not self._can_spare_gradients(leaves, math.prod(counts) // devices):
+        if rank > 1 and not self._can_spare_gradients(leaves, math.prod(counts), devices):
             counts = [math.gcd(math.prod(sizes), devices)]
         if math.prod(counts) == 1:
             return whole()
@@ -95,14 +95,15 @@ class Rows:
         """Then what a row draws depends on its place, and each chunk would draw the same."""
         return any(is_key(x.dtype) and not b for x, b in zip(leaves, self.batched, strict=True))
 
-    def _can_spare_gradients(self, leaves: Leaves, copies: int) -> bool:
-        """Whether a device had better hold `copies` of the shared gradients than move the rows.
+    def _can_spare_gradients(self, leaves: Leaves, chunks: int, devices: int) -> bool:
+        """Whether a shared gradient for each of a device's chunks takes less than its rows.
 
-        Cutting each axis by itself suits any sharding. Cutting all as one suits only the
-        outermost, but leaves a device one chunk.
+        Cutting each axis by itself suits any sharding. Cutting all as one leaves a device one
+        chunk, but XLA must move the rows if an inner axis is sharded.
         """
         shared = [x for x, b in zip(leaves, self.batched, strict=True) if not b and is_inexact(x)]
-        return copies * _bytes(shared) <= max(_bytes(self._of_batch(leaves)), _NEGLIGIBLE_BYTES)
+        spare = max(_bytes(self._of_batch(leaves)), devices * _NEGLIGIBLE_BYTES)
+        return chunks * _bytes(shared) < spare
 
     def _in_chunks(
         self, call: OpCall, leaves: Leaves, sizes: Sequence[int], counts: Sequence[int]
