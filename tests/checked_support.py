@@ -121,6 +121,8 @@ SOUND = [
     """int* p[2]; for (int i = 0; i < x[2]; ++i) *(p[i] = new int) = t + i;
     y[t] = *p[0] * *p[1]; delete p[0], delete p[1];""",
     "if (t >= 40) return; __shared__ int s[40]; s[t] = x[t]; __syncthreads(); y[t] = s[39 - t];",
+    """__shared__ const int* ends[2]; if (!t) ends[0] = y, ends[1] = x + 64; __syncthreads();
+    y[t] = ends[x[1]][-1];""",
     "y[t] = sinf(x[t] * 1e9f) * 1000;",
     COPY % ("4 * t", "t < 8 ? 4 * t : 1000", "t < 8 ? x[16] : 0", 16),
 ]

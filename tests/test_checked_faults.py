@@ -60,11 +60,13 @@ def test_a_stray_pointer_and_an_endless_recursion_are_caught(body):
     assert ALIKE[body] in message(launch(body))
 
 
-@pytest.mark.parametrize("pointer", ["x", "(x[1] ? x : y)", "(x[0] ? y : x)"])
+@pytest.mark.parametrize("pointer", ["x", "(x[1] ? x : y)", "own[x[2]]", "common"])
 def test_an_index_that_lands_in_another_array_is_out_of_bounds(pointer):
     cu = jk.Module(f"""__global__ void k(const int* x, int* y) {{
       __shared__ volatile int halves[2];
-      halves[0] = y - x, halves[1] = (y - x) >> 32;
+      __shared__ const int* volatile common;
+      const int* own[] = {{y, y, x, y, x}};
+      halves[0] = y - x, halves[1] = (y - x) >> 32, common = x;
       *y = {pointer}[(long long)halves[1] << 32 | unsigned(halves[0])];
     }}""")
     found = message(lambda: cu.k(1, 1)(np.arange(4, dtype=np.int32), jk.out((4,))))

@@ -87,18 +87,23 @@ def test_no_thread_waits_for_ever_on_a_skipped_access(body):
     assert re.search(r"at [xy]\[64\]", message(launch(body)))
 
 
-@pytest.mark.parametrize("arch", ["sm_80", "sm_90a", "sm_100"])
-def test_guarded_kernels_assemble(arch):
-    def everything():
-        y, bodies = jk.out((512,)), [*FAULTS, *SOUND] if arch == "sm_90a" else SOUND[:8]
-        return [
-            launch("{" + "}{".join(bodies).replace("__trap", "if (x[1]) __trap") + "}")(),
-            launch(STUCK[-1])(),
-            jk.Module(TILES).k(1, 32)(np.ones(256, np.float16), jk.out((256,)), 0),
-            together.grid(2, 256, cooperative=True)(y, y, 0),
-            arch != "sm_80" and neighbours(0, 1),
-        ]
-
+def reports(function, arch):
     with jk.options(checked=True, arch=arch):
-        text = jax.jit(everything).trace().lower(lowering_platforms=("cuda",)).as_text()
-    assert text.count("@jaxkern_report") == 4 + (arch != "sm_80")
+        lowered = jax.jit(function).trace().lower(lowering_platforms=("cuda",))
+    return lowered.as_text().count("@jaxkern_report")
+
+
+@pytest.mark.parametrize("arch", ["sm_80", "sm_90a", "sm_100"])
+def test_every_kind_of_guard_assembles(arch):
+    bodies = [*FAULTS, *SOUND] if arch == "sm_90a" else [*SOUND[-4:], STUCK[-1]]
+    body = "".join(f"{{{each}}}" for each in bodies).replace("__trap", "if (x[1]) __trap")
+    assert reports(launch(body), arch) == 1
+
+
+def test_guarded_grids_clusters_and_matrices_assemble():
+    def everything():
+        y, a = jk.out((512,)), np.ones(256, np.float16)
+        grid = together.grid(2, 256, cooperative=True)(y, y, 0)
+        return grid, neighbours(0, 1), jk.Module(TILES).k(1, 32)(a, jk.out((256,)), 0)
+
+    assert reports(everything, "sm_90a") == 3

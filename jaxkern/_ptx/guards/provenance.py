@@ -7,8 +7,10 @@ origins. Where that has several, as after `p = c ? x : y`, a tag beside the regi
     selp.b64 %p, %x, %y, %c;            selp.b32 %tag, 0, 1, %c;
                                         selp.b64 %p, %x, %y, %c;
 
-A pointer that went through memory, or through arithmetic that is not followed here, is loose: it
-may reach any region. So a doubt makes the check weaker, and never raises a false alarm.
+Memory has no tags. But where only the starts of regions are stored in it, as in `{x, y}[i]`, the
+value of a loaded pointer shows its region. Any other that went through memory, or through
+arithmetic that is not followed here, is loose: it may reach any region. So a doubt makes the check
+weaker, and never raises a false alarm.
 """
 
 import collections
@@ -54,8 +56,11 @@ class Anchors:
             match found[0].spelling, found[0].operands[1:]:
                 case "add.s64" | "add.u64" | "add.s32", (source, int(added)):
                     operand, offset = source, offset + added
-                case "ld.param.u64" | "ld.param.b64", (ir.Address(ir.Name(name, 0), at),):
-                    return (name, at), offset
+                case "ld.param.u64" | "ld.param.b64", (ir.Address() as address,):
+                    slot = self.of(address)
+                    return (
+                        ((slot[0], slot[1]), offset) if slot and isinstance(slot[0], str) else None
+                    )
                 case _, (source,) if found[0].opcode in ("mov", "cvta"):
                     operand = source
                 case _:
@@ -72,7 +77,8 @@ class Provenance:
         self._parameters = {p.name: (p, index) for index, p in enumerate(entry.parameters)}
         self._foreign = module.variables.keys() - regions.by_name.keys()
         self._origins: dict[ir.Register, Origins] = collections.defaultdict(frozenset)
-        self._stored: set[int] = {LOADED} if regions.holds_addresses else set()
+        # What is stored in each region, and under LOOSE what may be stored in any.
+        self._stored: dict[int, set[int]] = collections.defaultdict(set)
         self._tags: dict[ir.Register, ir.Register] = {}
         # The parameters that each register may hold an address in.
         self._inside: dict[ir.Register | str, list[str]] = collections.defaultdict(list)
@@ -87,7 +93,7 @@ class Provenance:
         self.remote = {*mapped, *self._made_from(mapped)}
         """The registers that may point into another block of the cluster."""
         allocates = any(each.spelling in ("jk.block", "jk.heap") for each in instructions)
-        self.is_open = bool(mapped) or allocates or FOREIGN in self._stored
+        self.is_open = bool(mapped) or allocates or any(FOREIGN in x for x in self._stored.values())
         """Whether a loose pointer may rightly reach memory that is in no region."""
 
     def _made_from(self, sources: Iterable[ir.Register | str]) -> set[ir.Register]:
@@ -114,20 +120,27 @@ class Provenance:
 
     def _visit(self, instruction: ir.Instruction) -> bool:
         """Whether it found something new."""
-        is_new = False
-        if Effect.STORES in opcodes.effect(instruction) and opcodes.space(instruction) != "param":
-            values = instruction.operands[opcodes.first_source(instruction) :]
-            plain = (
-                x for value in values if type(value) is not ir.Address for x in ir.lanes(value)
-            )
-            stored = {min(x, LOADED) for value in plain for x in self.of(value) if x != NUMBER}
-            is_new = not stored <= self._stored
-            self._stored |= stored
+        is_new = Effect.STORES in opcodes.effect(instruction) and self._store(instruction)
         for result in opcodes.writes(instruction):
             found = self._computed(instruction, result)
             if not found <= self._origins[result]:
                 self._origins[result] |= found
                 is_new = True
+        return is_new
+
+    def _store(self, instruction: ir.Instruction) -> bool:
+        addresses = [x for x in instruction.operands if isinstance(x, ir.Address)]
+        if not addresses or opcodes.space(instruction) == "param":
+            return False
+        stored = set()
+        for operand in instruction.operands[opcodes.first_source(instruction) :]:
+            for value in ir.lanes(operand) if operand not in addresses else ():
+                is_start = (anchor := self.anchors.of(value)) is not None and anchor[1] == 0
+                stored |= {x if x < 0 or is_start else LOADED for x in self.of(value)} - {NUMBER}
+        targets = [self._stored[x if x >= 0 else LOOSE] for x in self.of(addresses[0].base)]
+        is_new = not all(stored <= target for target in targets)
+        for target in targets:
+            target |= stored
         return is_new
 
     def _computed(self, instruction: ir.Instruction, result: ir.Register) -> Origins:
@@ -142,7 +155,7 @@ class Provenance:
         if effect & (Effect.OTHER | Effect.CALLS):
             return frozenset([FOREIGN])
         if Effect.LOADS in effect:
-            return self._loaded() if opcodes.access(instruction)[0] >= 8 else _NUMBER
+            return self._loaded(instruction) if opcodes.access(instruction)[0] >= 8 else _NUMBER
         if opcode == "cvta" and instruction.modifiers[0] == "param":
             names = self._parameters_behind(sources[0])
             own = frozenset(self.regions.of_parameter(*self._parameters[n]) for n in names)
@@ -158,11 +171,19 @@ class Provenance:
             return _NUMBER
         return _arithmetic(instruction, found)
 
-    def _loaded(self) -> Origins:
-        # A parameter with a generic address holds pointers that no instruction has stored.
-        is_exposed = any(region.space == "param" for region in self.regions.all)
-        stored = self._stored | {LOADED} if is_exposed else self._stored
-        return frozenset(max(origin, MIXED) for origin in stored) or _NUMBER
+    def _loaded(self, load: ir.Instruction) -> Origins:
+        address = next((x for x in load.operands if isinstance(x, ir.Address)), ir.Address(None))
+        sources, found = self.of(address.base), {NUMBER}
+        is_loose = min(sources, default=0) < 0
+        for number in range(len(self.regions.all)) if is_loose else sources:
+            region = self.regions.all[number]
+            if region.is_writable:
+                found |= self._stored[number] | self._stored[LOOSE]
+            if region.starts_with_addresses:
+                found.add(LOADED)
+        if min(found) < NUMBER:  # A pointer past the end of one region may equal another's start.
+            return frozenset(max(x, MIXED) if x < 0 else LOADED for x in found)
+        return frozenset(found)
 
     def _parameters_behind(self, operand: ir.Operand | None) -> list[str]:
         if isinstance(operand, ir.Name):
@@ -253,7 +274,7 @@ class Provenance:
         return [sources[places[0]]] if is_carried else []
 
     def _tag_by_address(self, code: Builder, pointer: ir.Register, origins: Origins) -> ir.Operand:
-        """For a pointer that was picked from a parameter. An empty array may share its address."""
+        """For a loaded pointer that is a start. An empty array may share its address."""
         regions, tag = self.regions.all, LOOSE
         for number in sorted((n for n in origins if n >= 0), key=lambda n: (regions[n].size, n)):
             is_it = code.value(1, "setp.eq.u64", pointer, regions[number].address(code, None))

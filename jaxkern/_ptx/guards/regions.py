@@ -60,6 +60,11 @@ class Region(NamedTuple):
             start = code.value(64, f"cvta.{self.space}.u64", start)
         return code.value(64, "cvta.to.global.u64", start) if space == "global" else start
 
+    @property
+    def starts_with_addresses(self) -> bool:
+        """Whether it may hold pointers that no instruction has stored."""
+        return self.space == "param" or bool(self.variable and references(self.variable))
+
     def is_reached_by(self, space: str | None) -> bool:
         if space == "global":
             return self.space not in ("shared", "local")
@@ -82,7 +87,6 @@ class Regions:
             region = Region(*label, "global", each.size, each.is_writable, parameter, each.offset)
             self.by_slot[parameter.name, each.offset] = self._add(region)
         variables = [*reachable(module, entry)[1], *entry.variables]
-        self.holds_addresses = any(map(references, variables))
         leaving = {x.operands[0] for x in entry.instructions if x.spelling == "jk.leave"}
         for variable in variables:
             if own := _of_variable(variable, shared, ir.Name(variable.name) in leaving):
@@ -94,7 +98,7 @@ class Regions:
                 self.by_block[id(call)] = self._add(block)
         casts = {x.modifiers[0] for x in entry.instructions if x.opcode == "cvta"}
         self._generic = {"global", "shared", "local"} | casts
-        if self.holds_addresses:
+        if any(map(references, variables)):
             self._generic.add("const")
 
     def _add(self, region: Region) -> int:
