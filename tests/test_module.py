@@ -125,11 +125,13 @@ def test_a_model_that_holds_a_module_or_its_functions_can_be_deep_copied():
     assert copied["kernel"](1, 1)(jk.out(())) == 7
 
 
-def test_a_first_result_leaves_pathfinder_unrun_and_whole(tmp_path):
+def test_a_first_result_is_traced_once_and_leaves_pathfinder_unrun_and_whole(tmp_path):
     code = """
-        import sys, jaxkern as jk
-        import jax; jax.config.update("jax_platforms", "cpu")
-        assert jk.Module("__global__ void k(int* y) { *y = 7; }").k(1, 1)(jk.out(())) == 7
+        import sys, jax, jaxkern as jk
+        jax.config.update("jax_platforms", "cpu")
+        cu, traces = jk.Module("__global__ void k(int* y) { *y = 7; }"), []
+        seven = jax.jit(lambda: traces.append(1) or cu.k(1, 1)(jk.out(())))
+        assert seven() == seven() == 7 and len(traces) == 1
         assert not [name for name in sys.modules if name.startswith("cuda.pathfinder.")]
         from cuda.pathfinder import load_nvidia_dynamic_lib
         assert "nvrtc" in load_nvidia_dynamic_lib("nvrtc").abs_path

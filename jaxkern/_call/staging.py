@@ -6,10 +6,10 @@ from typing import Any
 
 import jax
 
-from jaxkern._call.primitive import Primitive
+_Base: Any = type(jax.lax.add_p)
 
 
-class _Probe(Primitive):
+class _Probe(_Base):
     """Binding it gives the current trace. JAX's own function for that is in `jax.extend`, whose
     import would delay a first result by 30 ms."""
 

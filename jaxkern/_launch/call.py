@@ -8,32 +8,42 @@ import functools
 import math
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import jax
 import numpy as np
 
 from jaxkern._arch import HOPPER
-from jaxkern._arguments.bind import Binder
 from jaxkern._arguments.binding import Binding, Role
 from jaxkern._arguments.fields import hint
 from jaxkern._arguments.markers import Const, InOut, Out, TensorMap
 from jaxkern._arguments.scalars import poisoning
 from jaxkern._call import meshes
-from jaxkern._call.primitive import apply
 from jaxkern._call.staging import UNTRANSFORMED, current_trace, is_staged
 from jaxkern._compile.base import Function, Unit
 from jaxkern._errors import Error, LaunchError
-from jaxkern._launch import changing, origins, repeats, routes, variables
+from jaxkern._launch import changing, origins, repeats, routes
 from jaxkern._launch.changing import Cell, History, Trail
 from jaxkern._launch.launch import Launch, rehearsing
-from jaxkern._launch.primitive import launch_p
 from jaxkern._launch.routes import Fork, Packer, Route, Unkeyed
 from jaxkern._target import limits, options
 from jaxkern._target.attributes import Settings
 from jaxkern._target.device import Device, device
 from jaxkern._target.driver import LoadedKernel
 from jaxkern._target.limits import Geometry
+from jaxkern._toolchain import nvrtc
+
+if TYPE_CHECKING:
+    from jaxkern._arguments.bind import Binder
+
+# A first launch needs these only once it is compiled. None may call `jax.make_user_context`, which
+# in the middle of a trace would change its key in JAX's caches.
+nvrtc.import_meanwhile(
+    "jaxkern._arguments.bind",
+    "jaxkern._launch.primitive",
+    "jaxkern._launch.lowering",
+    "jaxkern._native",
+)
 
 MOST_PROGRAMS = 2048
 """A module keeps so many programs, and as many routes to programs."""
@@ -185,6 +195,8 @@ def prepare(
     function = function.deduce([hint(value) for value in args], hints)
     compiled = function.compile(target.arch, tuple(sorted(symbols)))
     function.check_launch(compiled)
+    from jaxkern._arguments.bind import Binder
+
     binder = Binder(repr(compiled), device_scalars=compiled.ptx is not None, device_fields=True)
     binder.add_arguments(compiled.signature, args, kwargs)
     for variable in compiled.variables:
@@ -250,6 +262,10 @@ def _fills(binding: Binding, operands: Sequence[Any]) -> _Fills:
 
 def _apply(static: tuple[Launch, _Fills], operands: Sequence[Any]) -> list[Any]:
     """The launch's results, with None for scratch, in which `jax.debug_nans` must not look."""
+    from jaxkern._call.primitive import apply
+    from jaxkern._launch import variables
+    from jaxkern._launch.primitive import launch_p
+
     (launch, fills), values = static, list(operands)
     for position, dtype, data in fills:
         values.insert(position, np.frombuffer(data, dtype).reshape(()))

@@ -12,9 +12,9 @@ import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 from jax.interpreters import mlir
 
-from jaxkern._call.primitive import Primitive
 from jaxkern._launch.launch import Launch
 
 MANY = 32
@@ -58,7 +58,7 @@ def lower(
     return mlir.lower_fun(bind, multiple_results=True)(ctx, *operands)
 
 
-_function_p = Primitive("jaxkern_launch")  # Profiles show this name.
+_function_p = type(jax.lax.add_p)("jaxkern_launch")  # Profiles show this name.
 _function_p.multiple_results = True
 _function_p.def_abstract_eval(lambda *_, body, results: results)
 mlir.register_lowering(

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 from jaxkern._compile.base import Compiled
 from jaxkern._errors import ArgumentError, LaunchError
-from jaxkern._ptx import analysis
 from jaxkern._target.device import Device
 from jaxkern._target.driver import LoadedKernel
 
@@ -19,9 +18,10 @@ Settings = tuple[tuple[int, int], ...]
 
 if TYPE_CHECKING:
     from jaxkern._binary.cubin import CubinKernel
+    from jaxkern._ptx.analysis import Bounds
 
 
-_resources: weakref.WeakKeyDictionary[Compiled, analysis.Bounds] = weakref.WeakKeyDictionary()
+_resources: weakref.WeakKeyDictionary[Compiled, Bounds] = weakref.WeakKeyDictionary()
 _registers: weakref.WeakKeyDictionary[Compiled, int] = weakref.WeakKeyDictionary()
 
 
@@ -104,8 +104,10 @@ def _checked(name: str, value: Any) -> int:
     return number
 
 
-def resources(compiled: Compiled) -> analysis.Bounds:
+def resources(compiled: Compiled) -> Bounds:
     if compiled not in _resources:
+        from jaxkern._ptx import analysis  # A first launch imports it while NVRTC runs.
+
         if compiled.ptx is not None:
             _resources[compiled] = analysis.bounds(compiled.ptx, compiled.symbol)
         elif compiled.pointer:
@@ -132,10 +134,10 @@ def _from_cubin(compiled: Compiled) -> CubinKernel:
     return cubin.read(compiled.cubin, f"The image of {compiled.name}").kernels[compiled.symbol]
 
 
-def _from_driver(compiled: Compiled) -> analysis.Bounds:
+def _from_driver(compiled: Compiled) -> Bounds:
+    from jaxkern._ptx.analysis import Bounds
+
     values = read(LoadedKernel(compiled))
     x, y, z = (getattr(values, size) for size in CLUSTER_SIZES)
     cluster = (x, y, z) if x else None
-    return analysis.Bounds(
-        values.max_threads_per_block, None, cluster, values.shared_size_bytes, False
-    )
+    return Bounds(values.max_threads_per_block, None, cluster, values.shared_size_bytes, False)

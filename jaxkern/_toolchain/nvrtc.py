@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
+import importlib
 import sys
+import threading
 import types
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from jaxkern._errors import ToolchainError
 from jaxkern._toolchain import pathfinder, toolkit
 
 MAIN_NAME = "jaxkern.cu"
+
+_pending: list[str] = []
 
 
 class Attempt(NamedTuple):
@@ -80,6 +85,31 @@ def set_precompiled_heap(size: int) -> None:
     _api().nvrtcSetPCHHeapSize(size)
 
 
+def import_meanwhile(*modules: str) -> None:
+    """Has these imported during the next compilation, for which NVRTC releases the GIL."""
+    _pending.extend(modules)
+
+
+@contextlib.contextmanager
+def _importing() -> Iterator[None]:
+    modules, _pending[:] = [name for name in _pending if name not in sys.modules], []
+
+    def work() -> None:
+        for name in modules:
+            with contextlib.suppress(ImportError):  # Whoever needs it will say so.
+                importlib.import_module(name)
+
+    thread = threading.Thread(target=work, name="jaxkern imports")
+    if modules:
+        with contextlib.suppress(RuntimeError):  # No thread starts while Python exits.
+            thread.start()
+    try:
+        yield
+    finally:
+        if thread.is_alive():  # A fork must not find an import half done.
+            thread.join()
+
+
 def run(
     source: str,
     headers: Mapping[str, str],
@@ -96,7 +126,9 @@ def run(
     try:
         for expression in expressions:
             _checked(api.nvrtcAddNameExpression(program, expression.encode()))
-        (status,) = api.nvrtcCompileProgram(program, len(options), [o.encode() for o in options])
+        words = [option.encode() for option in options]
+        with _importing():
+            (status,) = api.nvrtcCompileProgram(program, len(words), words)
         log = _read(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
         if status:
             return Attempt(False, log or status.name, {}, [])
