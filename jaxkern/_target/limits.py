@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from typing import NoReturn
+from typing import TYPE_CHECKING, NoReturn
 
 from jaxkern._arch import (
     ALWAYS_FITS,
@@ -18,7 +18,6 @@ from jaxkern._arch import (
 )
 from jaxkern._compile.base import Compiled
 from jaxkern._errors import LaunchError
-from jaxkern._ptx.analysis import Bounds
 from jaxkern._target import attributes
 from jaxkern._target.attributes import (
     CLUSTER_SETTINGS,
@@ -29,6 +28,9 @@ from jaxkern._target.attributes import (
 )
 from jaxkern._target.device import Device, device
 from jaxkern._target.driver import LoadedKernel
+
+if TYPE_CHECKING:  # A first launch imports the IR while NVRTC runs.
+    from jaxkern._ptx.analysis import Bounds
 
 Dim3 = tuple[int, int, int]
 
