@@ -39,9 +39,9 @@ def _lower(
         from jaxkern._launch import checked
 
         return checked.lower(platform, ctx, operands, launch, batch)
-    from jaxkern._launch import lowering
+    from jaxkern._launch import lowering, repeats
 
-    return lowering.lower(platform, ctx, operands, launch, batch)
+    return repeats.lower(lowering.lower, platform, ctx, operands, launch, batch)
 
 
 launch_p = define("jaxkern_launch", "launch", _lower)
