@@ -14,6 +14,7 @@ import jax
 import numpy as np
 
 from jaxkern._arch import HOPPER
+from jaxkern._arguments import rounding  # noqa: F401  It makes a user context: see below.
 from jaxkern._arguments.binding import Binding, Role
 from jaxkern._arguments.fields import hint
 from jaxkern._arguments.markers import Const, InOut, Out, TensorMap
