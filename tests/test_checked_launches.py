@@ -2,6 +2,7 @@
 
 import contextlib
 import warnings
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -120,14 +121,28 @@ def test_a_sharded_batch_is_checked():
     assert "vmap example 5" in message(lambda: call(xs))
 
 
-def test_an_export_keeps_its_checks():
-    k, x = kernel("y[t] = x[t + x[0]];"), np.zeros(4, np.int32)
-    with checking():
+def checked_export(arch=None):
+    k, platforms = kernel("y[t] = x[t + x[0]];"), ("cpu", "cuda") if arch else None
+    with checking(), jk.options(arch=arch):
         function = jax.jit(lambda x: k(1, 4)(x, jk.out(x)))
-        saved = jax.export.export(function, disabled_checks=jk.export_checks())(x).serialize()
-    assert "x[4]" in message(
-        lambda: jax.export.deserialize(saved).call(x + 1), contextlib.nullcontext
-    )
+        export = jax.export.export(
+            function, platforms=platforms, disabled_checks=jk.export_checks()
+        )
+        return export(np.zeros(4, np.int32)).serialize()
+
+
+@pytest.mark.parametrize("is_stored", [False, True])
+def test_an_export_keeps_its_checks(is_stored):
+    """The fixture is `checked_export("sm_90a")`, made with the oldest JAX and no GPU."""
+    if is_stored and jk.device().is_local and jk.device().capability != 90:
+        pytest.skip("the fixture holds machine code for sm_90a")
+    path = Path(__file__).parent / "fixtures/checked_v1.export"
+    jk.register()
+    call = jax.export.deserialize(
+        bytearray(path.read_bytes()) if is_stored else checked_export()
+    ).call
+    assert call(np.arange(4, dtype=np.int32)).tolist() == [0, 1, 2, 3]
+    assert "x[4]" in message(lambda: call(np.ones(4, np.int32)), contextlib.nullcontext)
 
 
 def test_the_option_changes_only_a_gpus_program(monkeypatch):
