@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import gc
 from typing import NamedTuple
 
@@ -10,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
+from support import cuda_hlo
 
 import jaxkern as jk
 from jaxkern._launch import call, lowering
@@ -213,6 +215,17 @@ def test_a_changing_float_compiles_once_under_an_eager_vmap_or_grad(both_plans, 
         assert i <= 2 or len(lowered) == before
 
 
+def test_changing_numbers_arrive_when_checked_and_on_a_mesh(both_plans):
+    mesh = jax.make_mesh((jax.device_count(),), ("data",))
+    for context in (lambda: jk.options(checked=True), lambda: jax.set_mesh(mesh)):
+        with context():
+            x = jnp.asarray(X)
+            for i in range(1, 4):
+                got = cu.mixed(1, 4)(x, 1 + i * 2**-40, i, 0.5, jk.out(x))
+                assert_array_equal(got, i * i * X + 0.5)
+                assert_array_equal(scale(x, 0.5 * i), 0.5 * i * X)
+
+
 def test_a_remembered_call_follows_the_options(monkeypatch):
     def compiled_for():
         with jax.default_device(jax.devices("cpu")[0]):
@@ -308,3 +321,14 @@ def test_an_eager_op_or_elementwise_function_is_never_specialised(lowered):
             lowered.clear()
             jax.jit(function)(X, 2.0)
             assert [each.specialize for each in lowered] == [True]
+
+
+def test_many_equal_launches_are_lowered_for_a_gpu_as_one_function():
+    def repeated(times):
+        return lambda x: functools.reduce(scale, [-1.0] * times, x)
+
+    counts = [cuda_hlo(repeated(n), X).count("custom_call @jaxkern_launch") for n in (3, 41, 4)]
+    assert counts == [3, 1, 4]
+    assert_array_equal(jax.jit(repeated(41))(X), -X)
+    assert_array_equal(jax.jit(jax.vmap(repeated(41)))(np.stack([X, -X])), [-X, X])
+    assert_array_equal(jax.jit(jax.grad(lambda x: repeated(41)(x).sum()))(X), [-1] * 4)

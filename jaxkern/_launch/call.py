@@ -87,7 +87,7 @@ class Dispatcher:
             mode = _STAGED if is_staged(trace) else _TRANSFORMED
         # These are all that `prepare` reads besides the arguments.
         parts = [function, id(shape), settings, mode, options.state(), origins.current()]
-        parts += _x64.value, poisoning.value, rehearsing.value, _transfer_guard.value
+        parts += _x64.value, poisoning.value, rehearsing.value, _transfer_guard.value, len(args)
         named = (kwargs, symbols) if kwargs or symbols else ()
         key: tuple[Any, ...] | None
         try:
