@@ -196,6 +196,16 @@ def test_the_batch_axes_of_a_transform_are_split_forward_and_backward(name, opti
     assert_close(found, on_one_device(transform(jnp.fft), x))
 
 
+def test_an_explicit_mesh_splits_a_transforms_batch_too():
+    def transforms(module):
+        return with_gradients(lambda x: module.irfft(jax.vmap(module.rfft)(x) ** 2))
+
+    x = normal(4, 6) / 4
+    with jax.set_mesh(mesh := mesh_of(4, kinds=(AxisType.Explicit,))):
+        found, _ = split_run(transforms(jk.fft), put(x, mesh, "a"))
+    assert_close(found, jit(transforms(jnp.fft))(x))
+
+
 def test_a_vmapped_transform_with_callbacks_is_split():
     def power(x, a):
         return jk.fft.rfft(Load(light.scaled, x, a), store=Store(light.power, jk.out(5)))

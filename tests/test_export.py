@@ -127,7 +127,7 @@ def test_symbolic_batches_may_be_nested_derived_and_elementwise(both_plans):
           y[threadIdx.x] = x[threadIdx.x] * w[threadIdx.x];
         }
         __device__ float square(float x) { return x * x; }""")
-    square = jnp.square
+    square = jk.elementwise(own.square)
     times = jax.vmap(lambda x, w: own.times(1, 3)(x, w, jk.out(x)), (None, 0))
     loss = jax.value_and_grad(lambda x, w: square(jax.vmap(times, (0, None))(x, w)).sum(), (0, 1))
     sizes = jax.export.symbolic_shape("b, c")

@@ -79,6 +79,18 @@ def test_a_sum_over_many_examples_stays_accurate_in_one_launch(count):
     np.testing.assert_allclose(found, count * 0.1, rtol=1e-4)
 
 
+def test_a_symbolic_batch_has_one_gradient_too():
+    def gradient(f):
+        return jax.jit(jax.grad(lambda w, xs: jax.vmap(f, (0, None, None))(xs, w, b).sum()))
+
+    w, b, xs = normal(40, 40) / 8, normal(40), normal(64, 40)
+    rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 40"), np.float32)
+    exported = jax.export.export(gradient(dense), disabled_checks=jk.export_checks())(w, rows)
+    compiled = jax.jit(exported.call).lower(w, xs).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < len(xs) * w.nbytes / 8
+    assert_close(compiled(w, xs), gradient(plain)(w, xs), 1e-4)
+
+
 def test_a_tape_that_overflows_in_one_example_spoils_the_shared_gradient():
     def total(w, steps):
         return jax.vmap(lambda n: cu.decay(1, 1, tape=16)(n, w, jk.out(w)))(steps).sum()

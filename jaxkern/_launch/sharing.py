@@ -23,13 +23,17 @@ _EXAMPLES_A_COPY, _MOST_EXAMPLES_A_COPY = 2**12, 2**17
 # Many threads of one example add to each place of an input that is this much smaller than it.
 # A gradient for each example is then quicker, and its memory does not matter.
 _NEGLIGIBLE = 8
+# A symbolic axis cannot be cut into copies, and may be long. A small input then has one an example.
+_SMALL_BYTES = 4096
 
 
 def shared_axes(buffer: Buffer, shape: Shape, batch: Shape, example_bytes: int) -> Axes:
     """Along which axes the examples should add to one cotangent of an operand of that shape."""
     if buffer.role is not Role.INPUT or buffer.nbytes * _NEGLIGIBLE <= example_bytes:
         return ()
-    return tuple(i - len(batch) for i, size in enumerate(batch) if shape[i] == 1 and size != 1)
+    axes = (i - len(batch) for i, size in enumerate(batch) if shape[i] == 1 and size != 1)
+    is_small = buffer.nbytes <= _SMALL_BYTES
+    return tuple(axis for axis in axes if isinstance(batch[axis], int) or not is_small)
 
 
 def in_copies(

@@ -13,7 +13,6 @@ import numpy as np
 from jaxkern._arguments import arrays, markers
 from jaxkern._arguments.binding import Role
 from jaxkern._call import meshes
-from jaxkern._call.layout import is_symbolic
 from jaxkern._call.primitive import apply
 from jaxkern._errors import ArgumentError, LaunchError
 from jaxkern._launch import origins
@@ -132,8 +131,7 @@ def _without_callbacks(name: str, x: jax.Array, s: Any, axes: Any, norm: str) ->
     x = jnp.moveaxis(x, axes, last)
     spec = Spec(name, x.shape, x.dtype, lengths, norm)
     is_large = isinstance(x.size, int) and x.size * x.dtype.itemsize >= _SMALLEST_PLAIN_BYTES
-    is_fixed = len(axes) <= 3 and not is_symbolic(x.shape[-len(axes) :])
-    if is_fixed and would_be_gathered(jax.typeof(x)):
+    if would_be_gathered(spec, jax.typeof(x)):
         y = by_rows(spec, device(), x)
     elif is_large and len(axes) <= 3 and not any(jax.typeof(x).sharding.spec):
         load = _callback.plain("a", Role.INPUT, x)

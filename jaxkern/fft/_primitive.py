@@ -18,6 +18,7 @@ from jax.interpreters import ad, mlir
 from jaxkern._arch import INTERPRETER_ARCH
 from jaxkern._arguments.binding import Role
 from jaxkern._call import meshes
+from jaxkern._call.layout import is_symbolic
 from jaxkern._call.primitive import define
 from jaxkern._errors import CompileError, Error, ToolchainError
 from jaxkern._launch import program
@@ -52,7 +53,11 @@ def _lower(
     if transform.is_plain:
         try:
             can_plan = platform == "cuda" and transform.target.is_local and not _is_export(ctx)
-            if can_plan and (avoids_xla or _gains(ctx, transform)):
+            if (
+                can_plan
+                and len(transform.spec.lengths) <= 3
+                and (avoids_xla or _gains(ctx, transform))
+            ):
                 return fused(transform.target)
         except (Unfusable, ToolchainError):
             pass  # There are no callbacks, so XLA's transform is all that was promised.
@@ -148,7 +153,7 @@ def _transpose(
         raise _no_rule(transform, "transposed", "deftranspose, or defvjp for reverse mode")
     spec, cotangent = transform.spec, ad.instantiate_zeros(cotangents[0])
     function: Any = spec.apply_transposably
-    if would_be_gathered(operands[0].aval):
+    if would_be_gathered(spec, operands[0].aval):
         name, norm = ("ifftn", "forward") if spec.inverse else ("fftn", "backward")
         dtype = np.promote_types(spec.dtype, np.complex64)
         unscaled = Spec(name, spec.lengths, dtype, spec.lengths, norm)
@@ -159,11 +164,16 @@ def _transpose(
     return jax.linear_transpose(function, operands[0].aval)(cotangent)
 
 
-def would_be_gathered(aval: Any) -> bool:
-    """Whether XLA may split such an array over devices, but would not split its own FFT of it."""
-    if not _splitting.XLA_GATHERS or 0 in aval.shape:
+def would_be_gathered(spec: Spec, aval: Any) -> bool:
+    """Whether the batch of such an array may be split over devices, but XLA's FFT of it is not."""
+    mesh, count = aval.sharding.mesh, len(spec.lengths)
+    if not _splitting.XLA_GATHERS or 0 in aval.shape or is_symbolic(aval.shape[-count:]):
         return False
-    return meshes.automatic_size([aval]) > 1 and not any(aval.sharding.spec)
+    if any(aval.sharding.spec[aval.ndim - count :]):
+        return False
+    if any(mesh.shape[name] > 1 for name in mesh.explicit_axes):
+        return not is_symbolic(aval.shape)  # These versions cannot refine a shard_map's sizes.
+    return meshes.automatic_size([aval]) > 1
 
 
 def by_rows(spec: Spec, target: Device, x: jax.Array) -> jax.Array:
