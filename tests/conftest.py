@@ -24,6 +24,7 @@ UNCHECKED = (
     "test_launches_are_captured_in_cuda_graphs",
     "test_barriers_copy_no_donated_inout",
     "test_an_export_keeps_its_promises_among_the_slices",
+    "test_a_profile_has_the_name_of_each_kernel",
     "test_shards.py",
     # A guarded thread is never idle, and a guarded recursion needs no stack.
     "test_blocks_are_packed_only_where",

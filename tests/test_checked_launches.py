@@ -109,16 +109,16 @@ def test_loaded_ptx_is_checked():
     assert "[8], but" in same_message(lambda: loaded(1, 8)(x, jk.out(x)))
 
 
-def test_a_sharded_batch_is_checked():
+def test_a_sharded_batch_is_checked_and_not_gathered():
     k, xs = kernel("y[t] = x[t + (x[0] == 20)];"), np.arange(32, dtype=np.int32).reshape(8, 4)
     mesh = jax.sharding.Mesh(jax.devices()[:4], "i")
 
-    def call(xs):
-        placed = jax.device_put(xs, jax.NamedSharding(mesh, jax.P("i")))
-        return jax.jit(jax.vmap(lambda x: k(1, 4)(x, jk.out(x))))(placed)
-
-    assert (same_values(lambda: call(xs + 1)) == xs + 1).all()
-    assert "vmap example 5" in message(lambda: call(xs))
+    function = jax.jit(jax.vmap(lambda x: k(1, 4)(x, jk.out(x))))
+    good, bad = jax.device_put((xs + 1, xs), jax.NamedSharding(mesh, jax.P("i")))
+    assert (same_values(lambda: function(good)) == xs + 1).all()
+    assert "vmap example 5" in message(lambda: function(bad))
+    with checking():
+        assert "all-gather" not in function.lower(good).compile().as_text()
 
 
 def checked_export(arch=None):

@@ -167,12 +167,17 @@ def _poison(buffer: Buffer, levels: int) -> jax.Array:
 
 def _first(records: jax.Array) -> jax.Array:
     """The record of the first example that has a fault, with that one's index in its last word."""
-    rows = records.reshape(-1, _WORDS)
-    if isinstance(rows.shape[0], int) and rows.shape[0] == 1:
-        return rows.reshape(_WORDS)
-    index = jax.lax.argmax(rows[:, _KEY_WORD] != 0, 0, np.int32)
-    row = jax.lax.dynamic_index_in_dim(rows, index, keepdims=False)
-    return row.at[_WORDS - 2].set(index.astype(row.dtype))
+    *batch, _ = records.shape
+    if all(isinstance(size, int) and size == 1 for size in batch):
+        return records.reshape(_WORDS)
+    # Only reductions, so that XLA need not gather the records of a sharded batch.
+    indices = jnp.zeros(batch, records.dtype)
+    for axis, size in enumerate(batch):
+        own = jax.lax.broadcasted_iota(records.dtype, batch, axis)
+        indices = indices * jnp.asarray(size).astype(records.dtype) + own
+    first = indices.min(where=records[..., _KEY_WORD] != 0, initial=np.uint32(2**32 - 1))
+    row = records.max(range(len(batch)), where=(indices == first)[..., None], initial=0)
+    return row.at[_WORDS - 2].set(first)
 
 
 def _legend(launch: Launch, guarded: guards.Guarded, levels: Shape) -> bytes:
