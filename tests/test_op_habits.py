@@ -136,6 +136,12 @@ def test_a_reference_transposes_a_body_whose_parts_are_not_linear():
     assert_allclose(jax.linear_transpose(op, x)(x)[0], x * w)
 
 
+def test_a_linear_op_that_reports_a_norm_can_be_transposed():
+    op = jk.op(lambda x: jax.debug.callback(float, abs(x).max()) or times(x, w))
+    op.deftranspose(lambda g, x: times(g, w))
+    assert_allclose(jax.linear_transpose(op, x)(x)[0], x * w)
+
+
 @either_way
 @pytest.mark.parametrize("rule", ["vjp", "jvp", "transpose"])
 def test_disable_jit_gives_concrete_values_to_a_body_and_its_rules(rule, has_reference):

@@ -86,7 +86,9 @@ class LinearForm:
     ) -> Leaves:
         """The value of `slot`, which is `staged(leaves)`."""
         form = dataclasses.replace(self, effects=frozenset(staged.effects))
-        if staged.is_inert or not (self.portable or staged.effects):
+        # With a side effect the open function cannot be dropped, as transposing it needs.
+        is_wanted = self.portable and not staged.is_inert and not staged.has_side_effects
+        if not (is_wanted or staged.must_be_seen):
             return form(fixed, slots, slot, avals)
         confined = staged.rewritten(functools.partial(_confined, bool(self.portable)))
 

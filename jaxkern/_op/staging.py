@@ -84,6 +84,12 @@ class Staged:
             name in _INERT or name.startswith("jaxkern_") for name in primitives(self._jaxpr)
         )
 
+    @property
+    def must_be_seen(self) -> bool:
+        """Whether it holds what its author has put there for a transformation to find."""
+        names = set(primitives(self._jaxpr))
+        return bool(axis_effects(self.effects) or names & {"check", "name"})
+
     def rewritten(self, rewrite: Callable[[Any], Any]) -> Staged:
         """A copy with each equation, at any depth, replaced by any that `rewrite` gives."""
         other = copy.copy(self)
