@@ -14,7 +14,7 @@ import jax
 from jax.extend import core
 
 from jaxkern._arguments.arrays import unwrapped
-from jaxkern._call.staging import UNTRANSFORMED, current_trace, is_staged
+from jaxkern._call.staging import UNTRANSFORMED, is_staged
 from jaxkern._errors import ArgumentError, Error
 from jaxkern._op import pickling, whole
 from jaxkern._op.call import is_array_like
@@ -39,7 +39,7 @@ class Op(Generic[P, R]):
         self._define(definition)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
-        trace = current_trace()
+        trace = core.find_top_trace(())
         is_eager = type(trace) is UNTRANSFORMED or not is_staged(trace)
         carrier = self._eager if is_eager else self._staged
         try:
