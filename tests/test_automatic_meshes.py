@@ -118,6 +118,16 @@ def test_a_kernel_never_runs_on_the_padding_of_uneven_shards(rows, both_plans):
     assert shapes[0][0] == -(-rows // 4)
 
 
+def test_an_axis_of_one_example_may_be_sharded():
+    """Every device but the first then holds padding, which must not spread to the operands."""
+    mesh, table = mesh_of(4), normal(4)
+    take = jax.vmap(jax.vmap(lambda at: cu.take(1, 1)(at, table, jk.out(1))))
+    spread = jit(
+        lambda at: jax.lax.with_sharding_constraint(take(at), NamedSharding(mesh, P("a"))).sum(0)
+    )
+    assert_close(spread(put(np.int32([[[1], [2], [3], [4]]]), mesh)), 2 * table[:, None])
+
+
 def test_a_mesh_may_come_from_in_shardings_alone():
     sharding = NamedSharding(mesh_of(4), P("a"))
     x = normal(8, 3)

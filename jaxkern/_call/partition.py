@@ -99,15 +99,18 @@ def attributes(layout: Layout, operands: Sequence[Shape], results: Sequence[Shap
     if layout.devices == 1:
         return None
     # A symbolic size has none to give. Shardy reads sizes only to split an axis into factors.
-    sizes = [1, *(n if isinstance(n, int) else layout.devices for n in _sizes(layout))]
-    count = len(sizes)
+    sizes = [n if isinstance(n, int) else layout.devices for n in _sizes(layout)]
+    count = 1 + len(sizes)
 
     def factors(shape: Shape) -> Iterator[int]:
-        shared = count if len(shape) > count else 0
-        yield from range(shared)
-        for size in shape[shared:]:
-            sizes.append(size)
-            yield len(sizes) - 1
+        """Only the levels are in common. A result's leading 1 may be sharded too, and if that
+        reached the operands, all devices but the first would run on padding."""
+        for axis, size in enumerate(shape):
+            if 0 < axis < count:
+                yield axis - 1
+            else:
+                sizes.append(size)
+                yield len(sizes) - 1
 
     def side(shapes: Sequence[Shape]) -> str:
         return ", ".join(f"[{', '.join(map(_name, factors(shape)))}]" for shape in shapes)

@@ -16,7 +16,6 @@ from jaxkern._call.layout import is_symbolic
 from jaxkern._types import Shape
 
 Axes = tuple[int, ...]
-Run = Callable[[Sequence[Any], Shape, Sequence[Axes]], list[jax.Array]]
 
 # Atomic sums take turns, and each one rounds. So a large batch adds to several copies.
 _EXAMPLES_A_COPY, _MOST_EXAMPLES_A_COPY = 2**12, 2**17
@@ -37,7 +36,11 @@ def shared_axes(buffer: Buffer, shape: Shape, batch: Shape, example_bytes: int) 
 
 
 def in_copies(
-    run: Run, operands: Sequence[Any], batch: Shape, shared: Sequence[Axes], devices: int
+    run: Callable[[Sequence[Any], Shape, Sequence[Axes]], list[jax.Array]],
+    operands: Sequence[Any],
+    batch: Shape,
+    shared: Sequence[Axes],
+    devices: int,
 ) -> list[jax.Array]:
     """`run(operands, batch, shared)`, with an axis cut in two if too many examples share a sum.
 
