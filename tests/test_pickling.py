@@ -64,7 +64,8 @@ def zipped(target, more=()):
 
 
 def module_in(package):
-    return jk.Module.from_file(package / "cuda" / "main.cu", include_dirs=[package / "include"])
+    folders = [package / "common", package / "include"]
+    return jk.Module.from_file(package / "cuda" / "main.cu", include_dirs=folders)
 
 
 def total(module):
@@ -104,7 +105,7 @@ def test_a_pickle_holds_the_files_as_its_module_read_them(tmp_path):
     package = write(tmp_path)
     data = pickle.dumps(module_in(package))
     (package / "cuda/near.h").write_text("#define NEAR 2")
-    (package / "cuda/listed.h").write_text("#define LISTED 200")  # It would be found first.
+    (package / "common/listed.h").write_text("#define LISTED 200")  # It would be found first.
     gc.collect()
     assert total(pickle.loads(data)) == 1111
     assert total(module_in(package)) == 1212
