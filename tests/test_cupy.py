@@ -205,3 +205,22 @@ def test_a_python_kernel_gives_cupy_s_result_and_vmaps_in_one_launch():
 def test_mistakes_are_explained(use, message):
     with pytest.raises(jk.Error, match=message):
         use(jk.from_cupy(rawkernel(count)), np.int32([0]))
+
+
+@pytest.mark.parametrize(
+    "make", [cupy.RawKernel, lambda code, name, **more: cupy.RawModule(code=code, **more)]
+)
+def test_translate_cucomplex_gives_cucomplex_its_operators(make):
+    source = """#include <cuComplex.h>
+    extern "C" __global__ void k(const cuComplex* z, cuComplex* y) { *y = *z * cuConjf(*z); }"""
+    found = jk.from_cupy(make(source, "k", translate_cucomplex=True))
+    z = jnp.array([3 + 4j])
+    assert getattr(found, "k", found)(1, 1)(z, jk.out(z)).tolist() == [25]
+
+
+def test_a_source_keeps_the_meaning_that_it_has_under_nvrtc():
+    source = """#ifndef M_PI
+    #define M_PI 3.14f
+    #endif
+    extern "C" __global__ void k(int* y) { y[0] = sizeof(pow(1.f, 2)), y[1] = sizeof(M_PI); }"""
+    assert jk.from_cupy(cupy.RawKernel(source, "k"))(1, 1)(jk.out(2)).tolist() == [4, 4]

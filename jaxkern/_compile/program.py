@@ -13,7 +13,8 @@ from jaxkern._compile import diagnostics, probe
 from jaxkern._compile.diagnostics import Diagnostic, Teller
 from jaxkern._compile.source import Source, configures_headers
 from jaxkern._errors import CompileError
-from jaxkern._source import constants, includes, standins, verdicts
+from jaxkern._source import constants, includes, repairs, standard, standins, verdicts
+from jaxkern._source.blanking import Edit
 from jaxkern._source.files import SourceFile
 from jaxkern._source.prelude import Prelude, Supplier
 from jaxkern._source.preprocess import DirectiveSite
@@ -70,7 +71,8 @@ class SourceProgram:
     def __init__(self, source: Source, arch: str, wanted: str, epilogue: str = "") -> None:
         self.source, self.arch, self.wanted, self.epilogue = source, arch, wanted, epilogue
         self._overturns: Counter[DirectiveSite] = Counter()
-        self._avoids_long = False
+        self._forgone: frozenset[str] = frozenset()  # the parts of nvcc's meaning that had to go
+        self._repairs: frozenset[tuple[SourceFile, Edit]] = frozenset()
         self._read(source.scan(arch))
 
     def _read(self, scan: Scan) -> None:
@@ -89,13 +91,13 @@ class SourceProgram:
         is_bare = len(self.scan.files) == len(self.scan.roots) and not stream.foreign
         is_unmarked = self.pruner.keeps_unmarked_functions() or bool(stream.skimmed)
         aids = [_UNMARKED_CODE] * is_unmarked
-        return aids if is_bare else [*aids, _ALL_BUILT_INS]
+        return aids if is_bare and not stream.consulted else [*aids, _ALL_BUILT_INS]
 
     @property
     def _has_long_int64(self) -> bool:
         supplier = self._supplier
         is_possible = supplier.is_for_nvcc and not supplier.has_own_long_long
-        return is_possible and not self._avoids_long and not tile.is_used(self.scan)
+        return is_possible and "long" not in self._forgone and not tile.is_used(self.scan)
 
     def cached(self, label: str, kind: str, make: Callable[[], bytes], *facts: object) -> bytes:
         """What `make` gives of this program. It is kept only if its key holds all that was read."""
@@ -156,19 +158,21 @@ class SourceProgram:
         """The program with less of nvcc's meaning, where that may be what NVRTC could not take."""
         errors = "\n".join(line for e in errors_in(logs) for line in (e.message, *_notes(e)))
         if self._has_long_int64 and re.search(r"int(64|ptr|max|_fast\d+)_t|\blong\b", errors):
-            yield self._variant(self.scan, avoids_long=True)
+            yield self._variant(self.scan, "long")
+        if "__jk_pow" in errors or 'no member "pow"' in errors:
+            yield self._variant(self.scan, "pow")
         if self.scan.stream.asks_for_host:
             scan, names = self.scan.reread(names_host=False), re.findall(r'"(\w+)"', errors)
             counts = [
                 [each.stream.texts.count(n) for n in names[:20]] for each in (scan, self.scan)
             ]
             if not names or counts[0] != counts[1]:  # It is no mere misspelling.
-                yield self._variant(scan, self._avoids_long)
+                yield self._variant(scan, "host")
 
-    def _variant(self, scan: Scan, avoids_long: bool) -> SourceProgram:
+    def _variant(self, scan: Scan, forgone: str) -> SourceProgram:
         other = copy.copy(self)
         other._read(scan)
-        other._avoids_long, other._aids = avoids_long, list(self._aids)
+        other._forgone, other._aids = self._forgone | {forgone}, list(self._aids)
         return other
 
     def require(self, what: str, *request: Sequence[str]) -> nvrtc.Attempt:
@@ -200,7 +204,16 @@ class SourceProgram:
         if skimmed and any(not e.file or e.places[-1][0] in skimmed for e in errors):
             self._read(self.scan.opening())  # The library has host code, or needs stand-ins.
             return True
-        return self.pruner.drop_rejected(self._culprits(errors))
+        is_repaired = self._repair(errors)
+        return self.pruner.drop_rejected(self._culprits(errors)) or is_repaired
+
+    def _repair(self, errors: Sequence[Diagnostic]) -> bool:
+        files, before = {file.name: file for file in self.scan.files}, self._repairs
+        for error in errors:
+            if file := files.get(error.file):
+                edits = repairs.for_error(self.scan, file, error.line, error.message)
+                self._repairs |= {(file, edit) for edit in edits}
+        return self._repairs != before
 
     def _correct(self, errors: Sequence[Diagnostic]) -> bool:
         """Reads the source again if the compiler has overturned a condition."""
@@ -210,7 +223,7 @@ class SourceProgram:
         if found:
             self._overturns.update(found.keys())
             self._read(self.scan.reread(verdicts={**self.scan.reading.verdicts, **found}))
-            if self.scan.reading.names_host == self._supplier.is_for_nvcc:
+            if "host" not in self._forgone:
                 self.source.correct(self.arch, self.scan)
         return bool(found)
 
@@ -223,12 +236,16 @@ class SourceProgram:
     ) -> nvrtc.Attempt:
         edits = self.pruner.edits()
         prelude = self._supplier.prelude(self.pruner, edits, self._has_long_int64)
+        if "pow" in self._forgone:
+            prelude = prelude._replace(first="", lines=standard.POW_OVERLOAD + prelude.lines)
         if _MORE_MATH in self._aids:
             prelude = prelude._replace(lines=self._supplier.more_overloads(edits) + prelude.lines)
         prefix, heavy, rest = self._main(prelude)
         main = prefix + _includes(heavy) + "#pragma nv_hdrstop\n" * bool(heavy) + rest
         for file, checks in verdicts.checks(self.scan.stream, self._exempt).items():
             edits[file] = [*edits.get(file, ()), *checks]
+        for file, edit in self._repairs:
+            edits.setdefault(file, []).append(edit)
         headers = self.includes.texts(edits) | prelude.texts
         headers.update(standins.closure([main, *headers.values()]))
         if self._has_long_int64 and (prelude.headers or self.scan.stream.foreign):
@@ -256,6 +273,7 @@ class SourceProgram:
             [] if is_configured else precompiled.heavy_headers([*stream.foreign, *prelude.headers])
         )
         helpers = [aid.header for aid in self._aids if aid.header]
+        helpers += [standins.FOLDER + "repairs.h"] * bool(self._repairs)
         helpers += [standins.FOLDER + "assert.h"] * ("NDEBUG" in self.source.macros)
         rest = f"#define __JK_INT64 {'long' if self._has_long_int64 else 'long long'}\n"
         rest += _includes(helpers + prelude.headers) + prelude.lines
@@ -322,7 +340,9 @@ class SourceProgram:
                 "not select what is written for `long`. Write that for int64_t and uint64_t, and "
                 "cast where a `long long*` is needed."
             )
-        if not self.scan.reading.names_host:
+        if "pow" in self._forgone:
+            yield "pow(float, int) is computed as a float. To compute it as a double, cast to that."
+        if "host" in self._forgone:
             yield (
                 "the code that this source selects by __GNUC__, __linux__ or the host's processor "
                 "does not compile with NVRTC, so those macros were left undefined. Add "

@@ -14,8 +14,9 @@ from typing import Any
 from jaxkern._compile import dtypes
 from jaxkern._compile.diagnostics import PythonLine
 from jaxkern._errors import ArgumentError
+from jaxkern._source.constants import AS_NVRTC
 from jaxkern._source.files import SourceFile, Tree, normalize
-from jaxkern._source.prelude import AS_NVRTC, DTYPE_MACROS
+from jaxkern._source.prelude import DTYPE_MACROS
 from jaxkern._source.preprocess import Reading
 from jaxkern._source.scan import Scan
 from jaxkern._toolchain import toolkit

@@ -15,25 +15,37 @@ from jaxkern._compile.base import Compiled, DType, Function, Hint, Unit
 from jaxkern._compile.unit import SourceUnit, from_text
 from jaxkern._errors import ArgumentError
 from jaxkern._ptx import analysis
+from jaxkern._source.constants import AS_NVRTC
 from jaxkern._source.mangling import demangle, is_internal
 from jaxkern._target import driver
 from jaxkern._target.device import device
 
 # Thrust would put the architecture into the name of CuPy's complex type.
 _PLAIN_THRUST = {"THRUST_DISABLE_ABI_NAMESPACE": 1, "THRUST_IGNORE_ABI_NAMESPACE_ERROR": 1}
+_BRIDGE = "#include <cupy/complex.cuh>\n#include <cupy/cuComplex_bridge.h>\n"
 
 
-def source_unit(code: str, options: Sequence[str]) -> Unit:
+def source_unit(code: str, options: Sequence[str], translates: bool = False) -> Unit:
     """The source as CuPy compiles it: with its headers, and with denormals flushed to zero."""
     import cupy
 
     folder = os.path.join(os.path.dirname(cupy.__file__), "_core", "include")
     flush = ["-ftz=true"] * (not any("ftz" in option for option in options))
-    unit = from_text(code, defines=_PLAIN_THRUST, options=[*options, *flush])
-    if "cupy/complex" in code:  # A name that is declared gets no stand-in.
+    headers = {"cuComplex.h": _BRIDGE} if translates else {}
+    defines = {AS_NVRTC: 1, **_PLAIN_THRUST}
+    unit = from_text(code, defines=defines, options=[*options, *flush], headers=headers)
+    if "cupy/complex" in code or translates:  # A name that is declared gets no stand-in.
         unit = unit.surround(before="namespace thrust { template <class T> struct complex; }")
     # The version keeps the cache from serving what other headers gave.
     return unit.with_nvrtc_options(f"-I{folder}", f"-DJAXKERN_CUPY={cupy.__version__}")
+
+
+def _translates(owner: Any) -> bool:
+    """Its `translate_cucomplex`, which CuPy shows only to pickle."""
+    state = owner.__getstate__()
+    if state is not None:
+        return bool(state["translate_cucomplex"])
+    return owner.__reduce__()[2][-1] is True  # A RawModule lists its fields in alphabetical order.
 
 
 def as_cupy_launches(compiled: Compiled, cooperative_groups: bool) -> Compiled:
@@ -54,7 +66,7 @@ class RawUnit(Unit):
     @classmethod
     def of(cls, owner: Any) -> RawUnit:
         if owner.code is not None:
-            return cls(source_unit(owner.code, owner.options), owner)
+            return cls(source_unit(owner.code, owner.options, _translates(owner)), owner)
         path = getattr(owner, "file_path", None) or owner.__getstate__()["file_path"]
         return cls(BinaryUnit(ImageFile(path), None), owner)
 

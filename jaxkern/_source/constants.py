@@ -10,6 +10,9 @@ import re
 Definitions = dict[str, str]
 """For each macro, what follows its name in a `#define`."""
 
+AS_NVRTC = "JAXKERN_AS_NVRTC"
+"""A source with this macro was written for NVRTC, and keeps the meaning that it has there."""
+
 _CPUS = {"x86_64": ("__x86_64__", "__x86_64", "__amd64__"), "aarch64": ("__aarch64__",)}
 HOST = {
     **dict.fromkeys(_CPUS.get(os.uname().machine, ()), 1),
@@ -28,6 +31,12 @@ BUILT_IN = {
     **dict.fromkeys(("__STDC__", "__NVCC_DIAG_PRAGMA_SUPPORT__", "__CUDACC_RTC_INT128__"), "1"),
     **{
         "__cpp_if_constexpr": "201606",
+        "__cpp_variable_templates": "201304",
+        "__cpp_lambdas": "200907",
+        "__cpp_rvalue_references": "200610",
+        "__cpp_exceptions": "199711",
+        "__cpp_fold_expressions": "201603",
+        "__cpp_inline_variables": "201606",
         "__cpp_constexpr": "201603",
         "__EXCEPTIONS": "1",
         "__LP64__": "1",

@@ -13,11 +13,8 @@ from jaxkern._source.blanking import Edit, apply
 from jaxkern._source.declarations import Category, Declaration
 from jaxkern._source.files import SourceFile
 from jaxkern._source.pruning import Pruner
-from jaxkern._source.scan import Scan
+from jaxkern._source.scan import Scan, word
 from jaxkern._source.tokens import split, tokenize, words
-
-AS_NVRTC = "JAXKERN_AS_NVRTC"
-"""A source with this macro was written for NVRTC, and keeps the meaning that it has there."""
 
 DTYPE_MACROS = {
     "long long": "__JK_DTYPE_INT64",
@@ -46,7 +43,7 @@ class Supplier:
         self.scan, self._stream = scan, scan.stream
         self._wanted = _names(split(wanted))
         self._of_files: dict[tuple[SourceFile, tuple[Edit, ...]], set[str]] = {}
-        self.is_for_nvcc = AS_NVRTC not in scan.stream.defined
+        self.is_for_nvcc = constants.AS_NVRTC not in scan.stream.defined
 
     def prelude(
         self, pruner: Pruner, edits: Mapping[SourceFile, list[Edit]], is_long: bool
@@ -70,15 +67,19 @@ class Supplier:
     def more_overloads(self, edits: Mapping[SourceFile, list[Edit]]) -> str:
         """The overloads of <cmath> that `prelude` leaves out, for a call that proves ambiguous."""
         used = self._used(edits)
-        return standard.overloads(used & self._templates if self.is_for_nvcc else used)
+        lines = standard.overloads(used & self._templates if self.is_for_nvcc else used)
+        return lines + standard.POW_OVERLOAD * ("pow" in used and not self._pow(used))
 
     def _pow(self, used: set[str]) -> str:
         if "pow" not in used or "pow" in self._wanted or not self.is_for_nvcc:
             return ""
         if "pow" in self._stream.defined:
             return ""
-        # A parameter or a field keeps its name, which the caller may give.
-        is_name = any(map(self._names_pow, self.scan.outline.declarations))
+        # A parameter or a field keeps its name, which the caller may give, and so does the
+        # argument of a macro, which may paste it into another name.
+        is_name = any(map(self._names_pow, self.scan.outline.declarations)) or any(
+            re.search(word("pow") + r"\s*[,)]", file.text) for file in self._stream.bases
+        )
         macro = "pow(...) __jk_pow(__VA_ARGS__)" if is_name else "pow __jk_pow"
         return f"#include <jaxkern/std_pow.h>\n#define {macro}\n"
 
@@ -129,6 +130,8 @@ class Supplier:
             is_alias = "=" in texts[found.first : found.stop]
             borrows = "using" in found.words and not is_alias
             overloads = found.category is Category.FUNCTION and not found.scope
+            if overloads and found.name in standins.WARP_FUNCTIONS:
+                overloads = found.template is None and found.name != "WARP_BALLOT"
             if not (borrows or overloads or found.specialized):
                 names.update("::".join((*found.scope, name)) for name in found.names)
             enums = (each for each in (found, *found.members) if "enum" in each.words)

@@ -269,7 +269,8 @@ class _Reader:
 
     def _value(self, file: SourceFile, name: str) -> str | None:
         """The text of a macro that is not the source's own, or None if there seems to be none."""
-        if file.is_for_nvrtc:
+        if file.is_for_nvrtc or constants.AS_NVRTC in self.macros.table:
+            self.stream.has_doubts |= not file.is_for_nvrtc
             return constants.BUILT_IN.get(name)
         if name in constants.HOST and self.reading.names_host:
             self.stream.asks_for_host |= not self._skims(file)

@@ -9,7 +9,7 @@ from __future__ import annotations
 import itertools
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from jaxkern._source import blanking, standins
 from jaxkern._source.declarations import Category, Declaration, Outline
@@ -26,10 +26,14 @@ _CALLED_UNNAMED = words("operator begin end get swap")
 _NOT_VARIABLES = words("""
     const constexpr typedef using static_assert namespace template struct class union enum concept
 """)
+_LIBRARIES = words("std thrust cub at c10 torch")
 _HOST_SCOPES = words("at c10 torch py pybind11")
 _HOST_ERROR = r"""(?x) namespace\ "(std|at|c10|torch|thrust)(::\w+)*"\ has\ no | exception\ handling
+    | implied\ by\ constraint\ '[abcdSD]'
     | incomplete\ type\ "(const\ )?(at|c10|torch)::
-    | identifier\ "(cu[a-zA-Z]*[A-Z]\w*|s?rand|exit|abort|f(open|close|read|write)|FILE|std\w+)" """
+    | identifier\ "(cu[a-zA-Z]*[A-Z]\w*|s?rand|exit|abort|f(open|close|read|write)|FILE|std\w+
+        | str(len|n?cpy|n?cmp|n?cat|dup|str|chr)|mem(cmp|move)|(c|re)alloc|s?n?printf|fprintf
+        | ato[if]|getenv|time|gettimeofday|(fmin|fmax|fabs|floor|ceil|sqrt|pow|exp|log)l)" """
 
 
 class Pruner:
@@ -55,6 +59,16 @@ class Pruner:
         for declaration in self._all:
             for name in declaration.names:
                 self._by_name[name].append(declaration)
+        self._own_names = self._without_foreign_names()
+        self._classes = {
+            name
+            for name, group in self._by_name.items()
+            if all(
+                not d.words.isdisjoint(("struct", "class")) and "using" not in d.words
+                for d in group
+            )
+            and any(d.category is Category.CLASS for d in group)
+        }
         self._device_names = {d.name for d in self._all if d.on_device and not d.is_kernel}
         self._kernel_names = {d.qualified_name for d in self._all if d.is_kernel}
         self.dropped = {d: _HOST_CODE for d in self._all if self._is_surely_host(d)}  # with reasons
@@ -73,23 +87,38 @@ class Pruner:
         """Drops at once what the compiler would reject, which saves it an attempt for each."""
         for found in self._all:
             for member in found.members if found not in self.dropped else ():
-                if self._is_host_method(member) and self._has_host_type(member):
+                if self._is_host_method(member) and self._is_plainly_host(member):
                     self.dropped[member] = _HOST_CODE
-        needed, gone = self._closure(()), set[str]()
+            if found.specialized and self._names_host_type(_head(found)):  # No kernel selects it.
+                self.dropped.setdefault(found, _HOST_CODE)
+        needed = self._closure(())
         for found in self._all:
             if found in needed and _may_be_hollow(found):
                 fields = (member for member in found.members if _is_field(member))
                 if any(self._has_host_type(member) for member in fields):
                     self._hollow(found, needed, with_bases=False)
-        needed = self._closure(()) if self._openings else needed
+        self._drop_dependents(self._closure(()) if self._openings else needed)
+
+    def _drop_dependents(self, needed: set[Declaration]) -> None:
+        """Drops what is not `needed` and names a type of the host, or one that went."""
+        gone: set[str] = set()
         for found in self._all:
+            if found in self.dropped and found.category is not Category.FUNCTION:
+                gone.update(() if found.specialized or self._is_unmarked(found) else found.names)
             if found in needed or found in self.dropped or "namespace" in found.words:
                 continue
-            if self._has_host_type(found) or (gone and gone & self._mentions(found)):
+            is_dependent = bool(gone and gone & self._mentions(found)) and not self._is_hook(found)
+            if is_dependent or self._has_host_type(found):
                 self.dropped[found] = _HOST_CODE
-                gone.update(found.names if found.category is not Category.FUNCTION else ())
+                is_type = found.category is not Category.FUNCTION and not found.specialized
+                gone.update(found.names if is_type else ())
         if gone:
             self._drop_unused()
+
+    def _is_hook(self, found: Declaration) -> bool:
+        """Whether a library that was only skimmed may use it."""
+        is_candidate = found.specialized or (found.on_device and not found.is_kernel)
+        return is_candidate and self._is_in_library(found.name)
 
     def _is_host_method(self, found: Declaration) -> bool:
         is_function = found.category is Category.FUNCTION
@@ -97,21 +126,34 @@ class Pruner:
             is_function and self._is_unmarked(found) and not found.words & {"virtual", "override"}
         )
 
+    def _is_plainly_host(self, member: Declaration) -> bool:
+        calls = set(self._texts[member.first : member.stop]).difference(
+            self._by_name, ("Tensor", "cudaStream_t")
+        )
+        return (
+            "__host__" in member.words
+            or self._has_host_type(member)
+            or standins.names_host_api(calls)
+        )
+
     def _has_host_type(self, found: Declaration) -> bool:
         """Whether what is left of it names a type such as `std::vector`."""
-        for span in self._remaining(found):
-            tokens = self._texts[span.start : span.stop]
-            for at in (i for i, token in enumerate(tokens[1:-1]) if token == "::"):
-                scope, name = tokens[at], tokens[at + 2]
-                if not standins.is_host_type(scope, name) or tokens[at - 2 : at] == ["cuda", "::"]:
-                    continue
-                if not any(scope in d.scope for d in self._by_name.get(name, ())):
-                    return True
+        return any(map(self._names_host_type, self._remaining(found)))
+
+    def _names_host_type(self, span: range) -> bool:
+        tokens = self._texts[span.start : span.stop]
+        for at in (i for i, token in enumerate(tokens[1:-1]) if token == "::"):
+            scope, name = tokens[at], tokens[at + 2]
+            if not standins.is_host_type(scope, name) or tokens[at - 2 : at] == ["cuda", "::"]:
+                continue
+            own = (d for d in self._by_name.get(name, ()) if scope in d.scope)
+            if not any(d.body is not None or d.bases.start for d in own):
+                return True
         return False
 
     def _drop_unused(self) -> None:
         optional = {d for d in self._all if d.is_kernel or self._is_unmarked(d)}
-        used = self._closure(d for d in self._all if d not in optional)
+        used = self._closure({d for d in self._all if d not in optional})
         for found in self._all:
             if found in optional and (found not in used or found.is_instantiation):
                 is_kernel = found.is_kernel or found.qualified_name in self._kernel_names
@@ -139,22 +181,52 @@ class Pruner:
         launches = ("<<", "<") in itertools.pairwise(tokens)
         return "__host__" in found.words or launches or standins.names_host_api(tokens)
 
-    def _closure(self, roots: Iterable[Declaration]) -> set[Declaration]:
+    def _closure(self, roots: Collection[Declaration]) -> set[Declaration]:
         """The `roots` and all that they, or the wanted names, mention."""
         reached: set[Declaration] = set()
         seen = set(self._wanted)
         queue = [*roots, *(d for name in seen for d in self._by_name.get(name, ()))]
+        waiting: dict[str, list[Declaration]] = defaultdict(list)
         for declaration in queue:
-            if declaration not in reached and declaration not in self.dropped:
-                reached.add(declaration)
-                names = self._mentions(declaration) - seen
-                seen |= names
-                queue += (d for name in names for d in self._by_name.get(name, ()))
+            if declaration in reached or declaration in self.dropped:
+                continue
+            selectors = self._selectors(declaration)
+            if selectors and selectors.isdisjoint(seen) and declaration not in roots:
+                for name in selectors:
+                    waiting[name].append(declaration)
+                continue
+            reached.add(declaration)
+            names = self._mentions(declaration) - seen
+            seen |= names
+            queue += (d for name in names for d in self._by_name.get(name, ()))
+            queue += (d for name in names for d in waiting.pop(name, ()))
         return reached
+
+    def _selectors(self, found: Declaration) -> set[str]:
+        """The source's classes without one of which no specialisation or operator is chosen."""
+        if found.category is Category.FUNCTION:
+            is_chosen_by_type = found.name in _CALLED_UNNAMED and not found.owner
+            span = found.parameters if is_chosen_by_type else range(0)
+        else:
+            span = _head(found) if found.specialized else range(0)
+        names = set(self._texts[span.start : span.stop]).intersection(self._classes) - {found.name}
+        return names.difference(
+            self._texts[found.first : found.template.stop] if found.template else ()
+        )
 
     def _mentions(self, declaration: Declaration) -> set[str]:
         spans = self._remaining(declaration)
-        return set().union(*(self._texts[span.start : span.stop] for span in spans))
+        return set().union(*(self._own_names[span.start : span.stop] for span in spans))
+
+    def _without_foreign_names(self) -> list[str]:
+        """The tokens, with the `pair` of `std::pair` kept apart from any of the source's own."""
+        texts = list(self._texts)
+        for at in (i for i, token in enumerate(texts[1:-1]) if token == "::"):
+            scope, found = texts[at], self._by_name.get(texts[at + 2], ())
+            is_foreign = bool(found) and scope in _LIBRARIES
+            if is_foreign and not any(d.specialized or scope in (*d.scope, d.owner) for d in found):
+                texts[at + 2] = ""
+        return texts
 
     def _remaining(self, declaration: Declaration) -> Iterator[range]:
         """Its tokens, without those of the members that went."""
@@ -167,7 +239,9 @@ class Pruner:
 
     def needs(self, name: str) -> bool:
         """Whether a chain of names leads to this one from what is wanted."""
-        return name in self._wanted or any(name in self._mentions(d) for d in self._closure(()))
+        return name in self._wanted or any(
+            name in self._texts[d.first : d.stop] for d in self._closure(())
+        )
 
     def declares(self, name: str) -> bool:
         """Whether the source declares the name at namespace scope."""
@@ -197,6 +271,8 @@ class Pruner:
                 elif found not in self.dropped:
                     victims = self._victims(found, needed, gone, message)
                     self.dropped |= {d: message for d in victims if d not in self.dropped}
+        if len(self.dropped) > before:
+            self._drop_dependents(self._closure(()))
         return len(self.dropped) > before
 
     def _holds_host_data(
@@ -244,12 +320,9 @@ class Pruner:
     ) -> list[Declaration]:
         """What may go, given that the compiler rejects `found` with `message`."""
         parent = found.parent
-        if parent is None and found.is_instantiation:
+        is_unused = found not in needed and not self._is_hook(found)
+        if parent is None and (is_unused or found.is_instantiation):
             return [found]
-        if parent is None and found not in needed:
-            is_hook = found.specialized or (found.on_device and not found.is_kernel)
-            if not (is_hook and self._is_in_library(found.name)):
-                return [found]
         namesakes = self._by_name.get(found.name, [])
         if parent:
             namesakes = [member for member in parent.members if member.name == found.name]
@@ -262,6 +335,8 @@ class Pruner:
         is_one_of_several = len(namesakes) > 1 or found.name == "operator"
         if is_one_of_several and self._is_for_missing_type(found, gone, message):
             return [found]
+        if "long double" in " ".join(self._texts[found.first : _head(found).stop]):
+            return [found] if blames_host else []  # Device code has no such type.
         if not self._is_unmarked(found):
             # A constant or an alias of the host's may seem needed only by a local variable's name.
             is_alone = (
@@ -278,10 +353,7 @@ class Pruner:
 
     def _is_for_missing_type(self, found: Declaration, gone: set[str], message: str) -> bool:
         """Whether the error is that its head has a type which no kernel here can name."""
-        stop = found.body.start if found.body else found.stop
-        if found.specialized and found.bases.start:  # Its bases or its value do not select it.
-            stop = found.bases.start
-        tokens = self._texts[found.first : stop]
+        tokens = self._texts[found.first : _head(found).stop]
         return any(
             f'"{token}"' in message and (token in gone or scope in _HOST_SCOPES)
             for scope, token in zip(["", "", *tokens], tokens, strict=False)
@@ -316,6 +388,13 @@ class Pruner:
                 what = f"dropped {found.category.value} `{name}`: {reason}"
                 lines.append((*self._stream.line_of(found.first), what))
         return lines
+
+
+def _head(found: Declaration) -> range:
+    """The tokens that select it among its namesakes, which its bases and its value do not."""
+    if found.specialized and found.bases.start:
+        return range(found.first, found.bases.start)
+    return range(found.first, found.body.start if found.body is not None else found.stop)
 
 
 def _may_be_hollow(found: Declaration) -> bool:

@@ -34,10 +34,15 @@ _PROMOTED = {
     ),
     **{"fma": "TERNARY", "ldexp": "SCALING", "scalbn": "SCALING"},
 }
+POW_OVERLOAD = "#include <jaxkern/std_math.h>\n__JK_BINARY(pow)\n"
+"""For a source in which `pow` cannot be replaced, as `std_pow.h` does it."""
 _TRAITS = words("is_same is_floating_point is_integral is_arithmetic is_signed is_unsigned")
 _TRANSFORMS = words("enable_if conditional remove_const remove_volatile remove_cv")
 _OWN = {
-    "std_limits.h": words("numeric_limits"),
+    "std_limits.h": words("""
+        numeric_limits float_round_style round_to_nearest round_toward_zero float_denorm_style
+        denorm_absent denorm_present
+    """),
     "std_algorithm.h": words("""
         min max clamp swap fill fill_n copy copy_n reverse min_element max_element lower_bound
         upper_bound accumulate iota
@@ -105,6 +110,8 @@ def supply(used: set[str], declared: set[str], is_long: bool) -> tuple[list[str]
             lines.append(f"namespace std {{ using ::{name}; }}")
         elif name in constants.types(is_long):
             lines.append(f"namespace std {{ {_definition(name, is_long)} }}")
+        elif name == "nothrow_t":  # Classes name it in their `operator delete`.
+            lines.append("namespace std { struct nothrow_t; }")
         elif header := next((h for h, p in _FROM_CUDA.items() if re.fullmatch(p, name)), None):
             headers.append(f"cuda/std/{header}")
             alias = "namespace numbers =" if name == "numbers" else "using"

@@ -35,10 +35,11 @@ _HOST_API = r"""(?x)
     |[io](f|string)?stream|cudaStream_t|cuda(Malloc|Free|Memcpy|Memset|GetLastError|DeviceSynchronize)\w*"""
 _HOST_TYPES = {
     "std": r"vector|(w|basic_)?string|string_view|(unordered_)?(map|set)|list|deque|queue|function"
-    r"|(shared|unique)_ptr|[io]?(f|string)?stream|cout|cerr|chrono|mutex|thread|\w+_error|exception",
+    r"|variant|any|atomic|allocator|bad_alloc|(shared|unique)_ptr|[io]?(f|string)?stream|cout|cerr"
+    r"|chrono|mutex|thread|\w+_error|exception",
     **dict.fromkeys(
         ("at", "c10", "torch"),
-        r"Tensor(Options|List|Base)?|optional|Device|IntArrayRef|ArrayRef|intrusive_ptr|IValue|Dict"
+        r"Tensor(Options|List|Base)?|optional|Device|(Sym)?IntArrayRef|ArrayRef|intrusive_ptr|IValue|Dict"
         r"|autograd|Generator",
     ),
     **dict.fromkeys(("py", "pybind11"), r"\w+"),
@@ -123,6 +124,16 @@ _PYTORCH_MACROS = {
     "CUDA_KERNEL_LOOP_TYPE": "(i, n, type) " + _LOOP,
     "THCCeilDiv": "(a, b) (((a) + (b) - 1) / (b))",
 }
+WARP_FUNCTIONS = {
+    **{
+        f"WARP_SHFL{kind.upper()}": f"__JK_SHUFFLE(WARP_SHFL{kind.upper()}, __shfl{kind}_sync)\n"
+        for kind in ("", "_up", "_down", "_xor")
+    },
+    "WARP_BALLOT": "__device__ inline unsigned WARP_BALLOT(int __vote, unsigned __mask = ~0u) "
+    "{ return __ballot_sync(__mask, __vote); }\n",
+}
+"""PyTorch's, each of which a source may bring itself."""
+
 _WIDTHS = {"": "unsigned", "l": "unsigned long", "ll": "unsigned long long"}
 _OF_BITS = {
     "ctz": "trailing",
@@ -229,6 +240,8 @@ def supply(
     table = _BY_NAME | (_WITH_PYTORCH if has_pytorch else _WITH_CUBLAS if has_cublas else {})
     wanted = used - declared
     headers = [h for name, h in table.items() if name in wanted and h not in included]
+    if "cupy/cuComplex_bridge.h" in included:  # It gives those names to CuPy's own type.
+        headers = [header for header in headers if header != "cuComplex.h"]
     library, lines = standard.supply(used, declared, is_long)
     for name in sorted(wanted.intersection(_GCC)):
         lines += f"#define {name}{_GCC[name]}\n"
@@ -236,6 +249,9 @@ def supply(
     lines += "namespace thrust { using std::swap; }\n" * ("thrust::swap" in wanted)
     lines += "namespace at {} namespace c10 {} namespace torch {}\n" * (
         has_pytorch and not {"at", "c10", "torch"} & declared
+    )
+    lines += "".join(
+        text for name, text in WARP_FUNCTIONS.items() if has_pytorch and name in wanted
     )
     for name, body in _PYTORCH_MACROS.items():
         lines += f"#define {name}{body}\n" * (has_pytorch and name in wanted)

@@ -19,26 +19,15 @@ template <class _Tp> struct complex {
   __device__ constexpr void real(_Tp __x) { __re_ = __x; }
   __device__ constexpr void imag(_Tp __y) { __im_ = __y; }
 
-  using _Self = const complex&;
-  __device__ friend constexpr complex operator+(_Self __a) { return __a; }
-  __device__ friend constexpr complex operator-(_Self __a) { return {-__a.__re_, -__a.__im_}; }
-  __device__ friend constexpr bool operator==(_Self __a, _Self __b) { return _Cuda(__a) == _Cuda(__b); }
-  __device__ friend constexpr bool operator!=(_Self __a, _Self __b) { return !(__a == __b); }
-#define __JK_OPERATOR(__op, __assign)                                                       \
-  __device__ friend constexpr complex operator __op(_Self __a, _Self __b) {                 \
-    return _Cuda(__a) __op _Cuda(__b);                                                      \
-  }                                                                                         \
-  __device__ friend constexpr complex operator __op(_Self __a, const _Tp& __b) {            \
-    return _Cuda(__a) __op __b;                                                             \
-  }                                                                                         \
-  __device__ friend constexpr complex operator __op(const _Tp& __a, _Self __b) {            \
-    return __a __op _Cuda(__b);                                                             \
-  }                                                                                         \
-  template <class _Up> __device__ constexpr complex& operator __assign(const _Up& __b) {    \
-    return *this = *this __op __b;                                                          \
+#define __JK_ASSIGN(__op, __assign)                                                      \
+  template <class _Up> __device__ constexpr complex& operator __assign(const _Up& __b) { \
+    return *this = _Cuda(*this) __op _Cuda(complex(__b));                                \
+  }                                                                                      \
+  __device__ constexpr complex& operator __assign(const _Tp& __b) {                      \
+    return *this = _Cuda(*this) __op __b;                                                \
   }
-  __JK_OPERATOR(+, +=) __JK_OPERATOR(-, -=) __JK_OPERATOR(*, *=) __JK_OPERATOR(/, /=)
-#undef __JK_OPERATOR
+  __JK_ASSIGN(+, +=) __JK_ASSIGN(-, -=) __JK_ASSIGN(*, *=) __JK_ASSIGN(/, /=)
+#undef __JK_ASSIGN
 };
 
 template <class _Tp> __device__ constexpr _Tp __for_cuda(const _Tp& __x) { return __x; }
@@ -49,6 +38,23 @@ template <class _Tp> __device__ constexpr _Tp __from_cuda(const _Tp& __x) { retu
 template <class _Tp> __device__ constexpr complex<_Tp> __from_cuda(const ::cuda::std::complex<_Tp>& __z) {
   return __z;
 }
+
+template <class _Tp> __device__ constexpr complex<_Tp> operator+(const complex<_Tp>& __z) { return __z; }
+template <class _Tp> __device__ constexpr complex<_Tp> operator-(const complex<_Tp>& __z) {
+  return -__for_cuda(__z);
+}
+#define __JK_PAIR(__op, _Left, _Right)                                                   \
+  template <class _Tp> __device__ constexpr auto operator __op(const _Left& __a, const _Right& __b) { \
+    return __from_cuda(__for_cuda(__a) __op __for_cuda(__b));                            \
+  }
+#define __JK_OPERATOR(__op)                                                              \
+  __JK_PAIR(__op, complex<_Tp>, complex<_Tp>)                                            \
+  __JK_PAIR(__op, complex<_Tp>, _Tp) __JK_PAIR(__op, _Tp, complex<_Tp>)                  \
+  __JK_PAIR(__op, complex<_Tp>, ::cuda::std::complex<_Tp>)                               \
+  __JK_PAIR(__op, ::cuda::std::complex<_Tp>, complex<_Tp>)
+__JK_OPERATOR(+) __JK_OPERATOR(-) __JK_OPERATOR(*) __JK_OPERATOR(/) __JK_OPERATOR(==) __JK_OPERATOR(!=)
+#undef __JK_OPERATOR
+#undef __JK_PAIR
 
 // The second of each pair is for CUDA's own numbers. It is less specialised than CUDA's function,
 // and so loses to it where lookup finds both.

@@ -92,7 +92,8 @@ using PackedTensorAccessor64 = GenericPackedTensorAccessor<_Tp, _Rank, _Traits, 
 
 }  // namespace at
 
-// Shuffles a value of any type, word by word.
+// Shuffles a value of any type, word by word. Many sources define WARP_SHFL and its kin themselves,
+// so this macro is called only for those that are missing.
 #define __JK_SHUFFLE(__name, __shuffle)                                                    \
   template <class _Tp>                                                                     \
   __device__ _Tp __name(_Tp __value, int __lane, int __width = 32, unsigned __mask = ~0u) { \
@@ -102,20 +103,15 @@ using PackedTensorAccessor64 = GenericPackedTensorAccessor<_Tp, _Rank, _Traits, 
     memcpy(&__value, __words, sizeof(_Tp));                                                \
     return __value;                                                                        \
   }
-__JK_SHUFFLE(WARP_SHFL, __shfl_sync)
-__JK_SHUFFLE(WARP_SHFL_UP, __shfl_up_sync)
-__JK_SHUFFLE(WARP_SHFL_DOWN, __shfl_down_sync)
-__JK_SHUFFLE(WARP_SHFL_XOR, __shfl_xor_sync)
-#undef __JK_SHUFFLE
-__device__ inline unsigned WARP_BALLOT(int __vote, unsigned __mask = ~0u) {
-  return __ballot_sync(__mask, __vote);
+namespace __jk {
+__JK_SHUFFLE(__down, __shfl_down_sync)
 }
 
 namespace at::native::cuda_utils {
 
 // The results are in the first thread of the warp or of the block.
 template <class _Tp> __device__ _Tp WarpReduceSum(_Tp __value) {
-  for (int __by = 16; __by; __by /= 2) __value += WARP_SHFL_DOWN(__value, __by);
+  for (int __by = 16; __by; __by /= 2) __value += ::__jk::__down(__value, __by);
   return __value;
 }
 template <class _Tp> __device__ _Tp BlockReduceSum(_Tp __value, _Tp* __shared) {

@@ -95,9 +95,16 @@ __device__ complex<_Tp> pow(const complex<_Tp>& __z, const _Up& __power) {
 #undef __JK_FUNCTION
 }  // namespace __jk_complex
 
+#ifdef pow
+using __jk_complex::__jk_pow;
+namespace std { using __jk_complex::__jk_pow; }
+#else
+using __jk_complex::pow;
+namespace std { using __jk_complex::pow; }
+#endif
 #define __JK_ELEMENTARY                                                             \
   using __jk_complex::exp, __jk_complex::log, __jk_complex::sqrt, __jk_complex::sin, \
-      __jk_complex::cos, __jk_complex::pow;
+      __jk_complex::cos;
 __JK_ELEMENTARY
 namespace std {
 __JK_ELEMENTARY
