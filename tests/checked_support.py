@@ -4,6 +4,7 @@ import contextlib
 import re
 
 import jax
+import jaxkern._native
 import numpy as np
 import pytest
 from kernels import kernel
@@ -36,8 +37,12 @@ def interpreting():
 
 def message(call, mode=checking):
     """The error of the call, from the kernel's name to the end of its description."""
+    before = jaxkern._native.launch_count()
     with mode(), pytest.raises((jax.errors.JaxRuntimeError, ValueError)) as error:
         jax.block_until_ready(call())
+    # The interpreter would find a missed fault itself, in the same words, and not end the launch.
+    if mode is checking and jax.default_backend() == "cpu":
+        assert jaxkern._native.launch_count() > before, f"The guards missed: {error.value}"
     found = re.search(
         r"jaxkern: (kernel .*:(\n    line .*)?\n  .*?\.)(?! [A-Z]|\w)", str(error.value)
     )
