@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import random_launches
 from numpy.testing import assert_array_equal
+from shards import lowered_for
 from support import cuda_hlo, gpu_launches
 
 import jaxkern as jk
@@ -116,6 +117,17 @@ def test_a_batch_that_would_not_fill_the_gpu_is_not_packed(packs, monkeypatch):
     for examples in 4095, 4096, 2**23:
         cuda_hlo(function, jax.ShapeDtypeStruct((examples, 8), jnp.int32))
     assert packs == [1, 2, 256]
+
+
+def test_a_batch_is_packed_for_one_devices_part_and_a_symbolic_one_as_if_large(packs, monkeypatch):
+    monkeypatch.setattr(batching, "BUSY_BLOCKS", 2048)
+    function = jax.vmap(launcher("*y = *x;", 4, **ONE))
+    rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 8"), jnp.int32)
+    with jk.options(arch="sm_90a"):
+        lowered_for(8, function, jax.ShapeDtypeStruct((2**17, 8), jnp.int32), platform="cuda")
+        export = jax.export.export
+        export(jax.jit(function), platforms=["cuda"], disabled_checks=jk.export_checks())(rows)
+    assert packs == [8, 256]
 
 
 LOOPS = r"""
