@@ -114,7 +114,7 @@ def test_a_fused_transform_is_planned_for_a_devices_part(rows, columns, example,
 
 @pytest.mark.gpu
 @pytest.mark.skipif(not _splitting.XLA_GATHERS, reason="XLA splits its own FFT")
-@pytest.mark.parametrize(("name", "rows"), [("fft", 8), ("rfft", 6), ("irfft", 6)])
+@pytest.mark.parametrize(("name", "rows"), [("fft", 8), ("rfft", 8), ("rfft", 7), ("irfft", 6)])
 def test_a_plain_transform_is_planned_for_a_devices_part(name, rows):
     x = signal(rows, 33, dtype=np.float32 if name == "rfft" else np.complex64)
     _, call = call_of(getattr(jk.fft, name), x)

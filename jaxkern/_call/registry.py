@@ -42,12 +42,13 @@ def register() -> None:
         if _registered:
             return
         jax.devices()  # A handler with state can be registered only once its backend is up.
-        for name, platform, state, handlers in native().targets():
-            is_split = "_split_" in name or "_uneven_" in name  # another name of the same handler
-            if is_split and not any(name == other for other, _ in _registered):
-                jax.ffi.register_ffi_target_as_batch_partitionable(name)
+        targets = native().targets()
+        split = {name for name, *_ in targets if "_split_" in name or "_uneven_" in name}
+        for name in split:
+            jax.ffi.register_ffi_target_as_batch_partitionable(name)
+        for name, platform, state, handlers in targets:
             if _is_up(platform):
-                if not is_split:
+                if name not in split:  # Those are more names of a handler, with the same state.
                     jax.ffi.register_ffi_type(f"{name}_{platform}", state, platform=platform)
                 jax.ffi.register_ffi_target(name, handlers, platform=platform)
                 _registered.add((name, platform))

@@ -60,7 +60,8 @@ class FusedCall:
         spec, load, store = self.spec, transform.load, transform.store
         is_as_given = (spec.shape, spec.dtype) == (spec.input.shape, spec.input.dtype)
         is_direct = is_as_given and self.places.leading[:1] == (batch,) and not spec.to_real
-        has_load = load.function is not None or not is_direct
+        # cuFFT may transform two real rows as one, so a load must put zeros for any padding.
+        has_load = load.function is not None or not is_direct or partition.is_uneven(self.places)
         has_store = store.function is not None or spec.scale != 1
         cufft = None if is_portable else _library.version()
         _library.check_lengths(spec, has_load, has_store, cufft)
