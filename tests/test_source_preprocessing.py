@@ -196,3 +196,24 @@ def test_a_folder_with_cudas_headers_is_searched_for_others(tmp_path):
     write(tmp_path, {"library.h": "#define V 2", "cuda_runtime.h": "#error"})
     before = "#include <library.h>\n#include <cuda_runtime.h>"
     assert compute(["V"], before, include_dirs=[tmp_path]) == [2]
+
+
+NAMESAKES = """#include <vector>
+    namespace util {
+    struct Table { Table(int n) : size(n) { std::vector<int> v(n); } int size; };
+    template <class T> struct pair : std::iterator<int, T> { T first; };
+    }
+    __device__ int f(double) { return 1; }
+    __host__ __device__ int f(float x) { return std::to_string(x).size(); }
+    """
+
+
+def test_host_code_that_shares_names_with_a_kernel_is_left_out():
+    before = NAMESAKES + "__device__ int g() { int pair = 2, Table = 3; return pair * Table; }"
+    assert compute(["g() + f(1.)"], before) == [7]
+
+
+@pytest.mark.parametrize("use", ["f(1.f)", "sizeof(util::pair<int>)"])
+def test_a_real_use_of_such_code_is_reported(use):
+    with pytest.raises(jk.CompileError, match='namespace "std" has no member'):
+        compute([use], NAMESAKES)

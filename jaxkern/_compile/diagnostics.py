@@ -28,6 +28,7 @@ _LAUNCHES = (
     r"kernel launch from|device-side kernel launch|(__cudaPushCallConfiguration|cuda(Launch|Get"
     r'ParameterBuffer|Stream[A-Z]|Memcpy|DeviceSynchronize|GetLastError|Graph)\w*)" is undefined'
 )
+_TEXTURES = r'\b(texture|surface)("? is (not a template|undefined))|function "(tex|surf)[123C]\w+"'
 _GNU = r"[=(,] *\(\{|\[\w*\]\) *\{|\b(__)?typeof(__)? *\("
 _MAX_ERRORS = 10
 _MAX_WIDTH = 300
@@ -181,9 +182,7 @@ def advise(
             "A kernel cannot launch kernels or call CUDA's runtime here: dynamic parallelism is "
             "not supported. Launch each kernel from JAX, or make the child a __device__ function."
         )
-    if re.search(
-        r'"(texture|surface)" is (not a template|undefined)|(texture|surface) is not a', messages
-    ):
+    if re.search(_TEXTURES, messages):
         yield (
             "Textures and surfaces are not supported. Pass the array as a `const T* __restrict__`, "
             "and clamp and interpolate in the kernel."

@@ -7,9 +7,9 @@ import functools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import NamedTuple
 
 from jaxkern._compile import diagnostics, probe
+from jaxkern._compile.aids import AIDS, ALL_BUILT_INS, MORE_MATH, UNMARKED_CODE, Aid
 from jaxkern._compile.diagnostics import Diagnostic, Teller
 from jaxkern._compile.source import Source, configures_headers
 from jaxkern._errors import CompileError
@@ -33,45 +33,13 @@ DIFFERENCE = "differs from nvcc: "
 _QUIET = "--disable-warnings"  # Applied to the log, since a warning shows an overridden macro.
 
 
-class _Aid(NamedTuple):
-    """Help that a source gets once the compiler's log shows its `symptom`."""
-
-    symptom: str
-    options: tuple[str, ...] = ()
-    header: str = ""
-    macros: tuple[str, ...] = ()
-    needs_pytorch: bool = False
-
-
-# This option also emits every constant of every header.
-_UNMARKED_CODE = _Aid("-default-device", options=("--device-as-default-execution-space",))
-# Until any error, a source without includes does without textures and the runtime's functions,
-# which saves a fifth of its time.
-_ALL_BUILT_INS = _Aid("error")
-_MORE_MATH = _Aid(r'overloaded function "[\w:]+" matches.*\n.*"\w+\((long )?(float|double)')
-_AIDS = (
-    _ALL_BUILT_INS,
-    _UNMARKED_CODE,
-    _MORE_MATH,
-    _Aid(
-        r'overloaded function "atomicAdd"', header="jaxkern/torch_atomic_add.h", needs_pytorch=True
-    ),
-    _Aid('identifier "half2?" is undefined', header="cuda_fp16.h"),
-    _Aid(  # PyTorch builds extensions with these, and some rely on it.
-        r"(more than one|already been defined).*(\n .*){0,4}(__half|__nv_bfloat16)",
-        macros=("HALF_OPERATORS", "HALF_CONVERSIONS", "BFLOAT16_CONVERSIONS", "HALF2_OPERATORS"),
-        needs_pytorch=True,
-    ),
-)
-
-
 class SourceProgram:
     """`source` for `arch`, with all that the C++ text `wanted` needs, and then `epilogue`."""
 
     def __init__(self, source: Source, arch: str, wanted: str, epilogue: str = "") -> None:
         self.source, self.arch, self.wanted, self.epilogue = source, arch, wanted, epilogue
         self._overturns: Counter[DirectiveSite] = Counter()
-        self._forgone: frozenset[str] = frozenset()  # the parts of nvcc's meaning that had to go
+        self._forgone: frozenset[str] = frozenset()  # what had to go for it to compile
         self._repairs: frozenset[tuple[SourceFile, Edit]] = frozenset()
         self._read(source.scan(arch))
 
@@ -86,12 +54,12 @@ class SourceProgram:
         return self.scan.pruner(self.wanted)
 
     @functools.cached_property
-    def _aids(self) -> list[_Aid]:
+    def _aids(self) -> list[Aid]:
         stream = self.scan.stream
         is_bare = len(self.scan.files) == len(self.scan.roots) and not stream.foreign
         is_unmarked = self.pruner.keeps_unmarked_functions() or bool(stream.skimmed)
-        aids = [_UNMARKED_CODE] * is_unmarked
-        return aids if is_bare and not stream.consulted else [*aids, _ALL_BUILT_INS]
+        aids = [UNMARKED_CODE] * is_unmarked
+        return aids if is_bare and not stream.consulted else [*aids, ALL_BUILT_INS]
 
     @property
     def _has_long_int64(self) -> bool:
@@ -130,9 +98,13 @@ class SourceProgram:
     ) -> nvrtc.Attempt:
         """The result of the last attempt, which failed if nothing more could be dropped."""
         result, logs = self._persist(expressions, outputs, options)
-        for other in () if result.ok else self._retreats(logs):
+        for other in () if result.ok else self._retreats(result, logs):
             attempt = other._persist(expressions, outputs, options)[0]
-            if len(errors_in(attempt.log)) < len(errors_in(result.log)):
+            if "code" in other._forgone:  # Only success shows that none of it was needed.
+                is_better = attempt.ok and not other._calls_lost_function(attempt)
+            else:
+                is_better = len(errors_in(attempt.log)) < len(errors_in(result.log))
+            if is_better:
                 vars(self).update(vars(other))
                 result = attempt
             if result.ok:
@@ -154,8 +126,13 @@ class SourceProgram:
                 break
         return result, logs
 
-    def _retreats(self, logs: str) -> Iterator[SourceProgram]:
+    def _retreats(self, last: nvrtc.Attempt, logs: str) -> Iterator[SourceProgram]:
         """The program with less of nvcc's meaning, where that may be what NVRTC could not take."""
+        remaining = [error for error in errors_in(last.log) if not is_in_request(error)]
+        if self.pruner.blames_host(error.message for error in remaining):
+            other = copy.copy(self)
+            other._forgone, other.pruner = self._forgone | {"code"}, self.pruner.copy()
+            yield other
         errors = "\n".join(line for e in errors_in(logs) for line in (e.message, *_notes(e)))
         if self._has_long_int64 and re.search(r"int(64|ptr|max|_fast\d+)_t|\blong\b", errors):
             yield self._variant(self.scan, "long")
@@ -168,6 +145,15 @@ class SourceProgram:
             ]
             if not names or counts[0] != counts[1]:  # It is no mere misspelling.
                 yield self._variant(scan, "host")
+
+    def _calls_lost_function(self, result: nvrtc.Attempt) -> bool:
+        if "PTX" not in result.outputs or ".extern" not in result.ptx:
+            return False
+        try:
+            undefined.check(result.ptx, result.names, "", filled=result.names)
+        except CompileError:
+            return True
+        return False
 
     def _variant(self, scan: Scan, forgone: str) -> SourceProgram:
         other = copy.copy(self)
@@ -185,14 +171,14 @@ class SourceProgram:
         """Changes what the next attempt gets, in answer to a failure. Says whether it could."""
         errors = errors_in(log)
         if self._correct(errors):
-            self._aids += [aid for aid in (_ALL_BUILT_INS,) if aid not in self._aids]
+            self._aids += [aid for aid in (ALL_BUILT_INS,) if aid not in self._aids]
             return True
         if more := self.includes.after(log):
             self.includes = more
             return True
         aids = [
             aid
-            for aid in _AIDS
+            for aid in AIDS
             if aid not in self._aids
             and aid.needs_pytorch <= self.scan.uses_pytorch
             and re.search(aid.symptom, log)
@@ -200,12 +186,22 @@ class SourceProgram:
         self._aids += aids
         if aids:
             return True
-        skimmed = {file.name for file in self.scan.stream.skimmed}
-        if skimmed and any(not e.file or e.places[-1][0] in skimmed for e in errors):
-            self._read(self.scan.opening())  # The library has host code, or needs stand-ins.
+        if self._open_libraries(errors):
             return True
         is_repaired = self._repair(errors)
-        return self.pruner.drop_rejected(self._culprits(errors)) or is_repaired
+        if self.pruner.drop_rejected(self._culprits(errors)) or is_repaired:
+            return True
+        return "code" in self._forgone and self.pruner.disable_rejected(self._own_places(errors))
+
+    def _open_libraries(self, errors: Sequence[Diagnostic]) -> bool:
+        """Reads in full what was skimmed, if it has host code or needs stand-ins."""
+        skimmed = self.scan.stream.skimmed
+        places = {error.places[-1][0] for error in errors}
+        faulty = [file for file in skimmed if file.name in places or "" in places]
+        if faulty:  # Few files of a library for NVRTC are not ready for it.
+            more = faulty if all(file.is_for_nvrtc for file in faulty) else skimmed
+            self._read(self.scan.reread(opened=self.scan.reading.opened | {f.name for f in more}))
+        return bool(faulty)
 
     def _repair(self, errors: Sequence[Diagnostic]) -> bool:
         files, before = {file.name: file for file in self.scan.files}, self._repairs
@@ -238,7 +234,7 @@ class SourceProgram:
         prelude = self._supplier.prelude(self.pruner, edits, self._has_long_int64)
         if "pow" in self._forgone:
             prelude = prelude._replace(first="", lines=standard.POW_OVERLOAD + prelude.lines)
-        if _MORE_MATH in self._aids:
+        if MORE_MATH in self._aids:
             prelude = prelude._replace(lines=self._supplier.more_overloads(edits) + prelude.lines)
         prefix, heavy, rest = self._main(prelude)
         main = prefix + _includes(heavy) + "#pragma nv_hdrstop\n" * bool(heavy) + rest
@@ -251,7 +247,7 @@ class SourceProgram:
         if self._has_long_int64 and (prelude.headers or self.scan.stream.foreign):
             headers = _linux_headers() | headers
         options = [*self._options(outputs), *options]
-        options += ["--minimal"] * (_ALL_BUILT_INS not in self._aids and not heavy)
+        options += ["--minimal"] * (ALL_BUILT_INS not in self._aids and not heavy)
         if tile.is_used(self.scan):
             tile_options, tile_headers = tile.support()
             options, headers = [*options, *tile_options], tile_headers | headers
@@ -310,6 +306,10 @@ class SourceProgram:
             if name in files:
                 culprits.append((files[name], line, error.message.partition(": ")[2]))
         return culprits
+
+    def _own_places(self, errors: Sequence[Diagnostic]) -> list[tuple[SourceFile, int, str]]:
+        """As `_culprits`, but for each error its own line."""
+        return self._culprits([error._replace(details=[]) for error in errors])
 
     def log(self, result: nvrtc.Attempt) -> str:
         """The compiler's warnings about the user's files, and the list of what was dropped."""

@@ -59,6 +59,13 @@ class Declaration:
         return "::".join(filter(None, (*self.scope, self.owner, self.name)))
 
     @property
+    def head(self) -> range:
+        """The tokens that select it among its namesakes, which its bases and its value do not."""
+        if self.specialized and self.bases.start:
+            return range(self.first, self.bases.start)
+        return range(self.first, self.stop if self.body is None else self.body.start)
+
+    @property
     def is_kernel(self) -> bool:
         """Whether it is `__global__` or `__tile_global__`, which `words` tells apart."""
         return self.category is Category.FUNCTION and not self.words.isdisjoint(KERNEL_QUALIFIERS)

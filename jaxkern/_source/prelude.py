@@ -101,7 +101,7 @@ class Supplier:
         return used
 
     def _names_in(self, file: SourceFile, edits: tuple[Edit, ...]) -> set[str]:
-        if file.is_for_nvrtc and not self.scan.reading.opened:
+        if file.is_for_nvrtc and file.name not in self.scan.reading.opened:
             return set()
         if file not in self._stream.skimmed:
             tokens = tokenize(apply(file.text, edits)) if edits else file.tokens

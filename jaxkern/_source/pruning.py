@@ -6,27 +6,27 @@ may still compile and choose another.
 
 from __future__ import annotations
 
+import copy
 import itertools
 import re
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable
 
 from jaxkern._source import blanking, standins
 from jaxkern._source.declarations import Category, Declaration, Outline
 from jaxkern._source.files import SourceFile
 from jaxkern._source.preprocess import Stream
 from jaxkern._source.tokens import join, words
+from jaxkern._source.uses import LIBRARIES, Uses
 
 _HOST_CODE = "host code"
 _OTHER_KERNEL = ""
 _HOLLOW = "its objects, which hold data of the host's"
 # An abstract class has no objects, whose layout would be wrong without the members that went.
 _ABSTRACT = "{ virtual __device__ void holds_data_of_the_host() = 0;"
-_CALLED_UNNAMED = words("operator begin end get swap")
 _NOT_VARIABLES = words("""
     const constexpr typedef using static_assert namespace template struct class union enum concept
 """)
-_LIBRARIES = words("std thrust cub at c10 torch")
+_CONSTRAINTS = words("enable_if enable_if_t requires is_same is_same_v conditional_t")
 _HOST_SCOPES = words("at c10 torch py pybind11")
 _HOST_ERROR = r"""(?x) namespace\ "(std|at|c10|torch|thrust)(::\w+)*"\ has\ no | exception\ handling
     | implied\ by\ constraint\ '[abcdSD]'
@@ -34,9 +34,10 @@ _HOST_ERROR = r"""(?x) namespace\ "(std|at|c10|torch|thrust)(::\w+)*"\ has\ no |
     | identifier\ "(cu[a-zA-Z]*[A-Z]\w*|s?rand|exit|abort|f(open|close|read|write)|FILE|std\w+
         | str(len|n?cpy|n?cmp|n?cat|dup|str|chr)|mem(cmp|move)|(c|re)alloc|s?n?printf|fprintf
         | ato[if]|getenv|time|gettimeofday|(fmin|fmax|fabs|floor|ceil|sqrt|pow|exp|log)l)" """
+_LOST_TYPE = "qualified name is not allowed|namespace name|dynamic initialization"
 
 
-class Pruner:
+class Pruner(Uses):
     """The declarations to leave out of one compilation, which is for the names in `wanted`.
 
     Host code and other kernels go at once. In a source that has host code, anything else that
@@ -51,27 +52,12 @@ class Pruner:
         wanted: Iterable[str],
         is_in_library: Callable[[str], bool],
     ) -> None:
-        self._stream, self._texts, self._is_in_library = stream, stream.texts, is_in_library
+        super().__init__(stream, outline, wanted, is_in_library)
+        self._substitutes: dict[Declaration, str] = {}  # the texts in place of what was dropped
         self._openings: dict[Declaration, Declaration] = {}  # of the classes that were hollowed
-        self._all = outline.declarations if outline.balanced else []
-        self._wanted = _CALLED_UNNAMED.union(wanted)
-        self._by_name: dict[str, list[Declaration]] = defaultdict(list)
-        for declaration in self._all:
-            for name in declaration.names:
-                self._by_name[name].append(declaration)
-        self._own_names = self._without_foreign_names()
-        self._classes = {
-            name
-            for name, group in self._by_name.items()
-            if all(
-                not d.words.isdisjoint(("struct", "class")) and "using" not in d.words
-                for d in group
-            )
-            and any(d.category is Category.CLASS for d in group)
-        }
         self._device_names = {d.name for d in self._all if d.on_device and not d.is_kernel}
         self._kernel_names = {d.qualified_name for d in self._all if d.is_kernel}
-        self.dropped = {d: _HOST_CODE for d in self._all if self._is_surely_host(d)}  # with reasons
+        self.dropped = {d: _HOST_CODE for d in self._all if self._is_surely_host(d)}
         self._drop_unused()
         members = (member for found in self._all for member in found.members)
         self._has_host_code = (
@@ -89,7 +75,8 @@ class Pruner:
             for member in found.members if found not in self.dropped else ():
                 if self._is_host_method(member) and self._is_plainly_host(member):
                     self.dropped[member] = _HOST_CODE
-            if found.specialized and self._names_host_type(_head(found)):  # No kernel selects it.
+            is_selected = found.specialized and not self._is_constrained(found)
+            if is_selected and self._names_host_type(found.head):  # No kernel selects it.
                 self.dropped.setdefault(found, _HOST_CODE)
         needed = self._closure(())
         for found in self._all:
@@ -114,6 +101,10 @@ class Pruner:
                 gone.update(found.names if is_type else ())
         if gone:
             self._drop_unused()
+
+    def _is_constrained(self, found: Declaration) -> bool:
+        """Whether a type in its head may be one that it is *not* for."""
+        return not _CONSTRAINTS.isdisjoint(self._texts[found.first : found.head.stop])
 
     def _is_hook(self, found: Declaration) -> bool:
         """Whether a library that was only skimmed may use it."""
@@ -181,72 +172,6 @@ class Pruner:
         launches = ("<<", "<") in itertools.pairwise(tokens)
         return "__host__" in found.words or launches or standins.names_host_api(tokens)
 
-    def _closure(self, roots: Collection[Declaration]) -> set[Declaration]:
-        """The `roots` and all that they, or the wanted names, mention."""
-        reached: set[Declaration] = set()
-        seen = set(self._wanted)
-        queue = [*roots, *(d for name in seen for d in self._by_name.get(name, ()))]
-        waiting: dict[str, list[Declaration]] = defaultdict(list)
-        for declaration in queue:
-            if declaration in reached or declaration in self.dropped:
-                continue
-            selectors = self._selectors(declaration)
-            if selectors and selectors.isdisjoint(seen) and declaration not in roots:
-                for name in selectors:
-                    waiting[name].append(declaration)
-                continue
-            reached.add(declaration)
-            names = self._mentions(declaration) - seen
-            seen |= names
-            queue += (d for name in names for d in self._by_name.get(name, ()))
-            queue += (d for name in names for d in waiting.pop(name, ()))
-        return reached
-
-    def _selectors(self, found: Declaration) -> set[str]:
-        """The source's classes without one of which no specialisation or operator is chosen."""
-        if found.category is Category.FUNCTION:
-            is_chosen_by_type = found.name in _CALLED_UNNAMED and not found.owner
-            span = found.parameters if is_chosen_by_type else range(0)
-        else:
-            span = _head(found) if found.specialized else range(0)
-        names = set(self._texts[span.start : span.stop]).intersection(self._classes) - {found.name}
-        return names.difference(
-            self._texts[found.first : found.template.stop] if found.template else ()
-        )
-
-    def _mentions(self, declaration: Declaration) -> set[str]:
-        spans = self._remaining(declaration)
-        return set().union(*(self._own_names[span.start : span.stop] for span in spans))
-
-    def _without_foreign_names(self) -> list[str]:
-        """The tokens, with the `pair` of `std::pair` kept apart from any of the source's own."""
-        texts = list(self._texts)
-        for at in (i for i, token in enumerate(texts[1:-1]) if token == "::"):
-            scope, found = texts[at], self._by_name.get(texts[at + 2], ())
-            is_foreign = bool(found) and scope in _LIBRARIES
-            if is_foreign and not any(d.specialized or scope in (*d.scope, d.owner) for d in found):
-                texts[at + 2] = ""
-        return texts
-
-    def _remaining(self, declaration: Declaration) -> Iterator[range]:
-        """Its tokens, without those of the members that went."""
-        index = declaration.first
-        for member in declaration.members:
-            if member in self.dropped:
-                yield range(index, member.first)
-                index = member.stop
-        yield range(index, declaration.stop)
-
-    def needs(self, name: str) -> bool:
-        """Whether a chain of names leads to this one from what is wanted."""
-        return name in self._wanted or any(
-            name in self._texts[d.first : d.stop] for d in self._closure(())
-        )
-
-    def declares(self, name: str) -> bool:
-        """Whether the source declares the name at namespace scope."""
-        return name in self._by_name
-
     def keeps_unmarked_functions(self) -> bool:
         """Whether functions without `__device__` are left, such as `constexpr` ones and members."""
         kept = [d for d in self._all if d not in self.dropped]
@@ -275,6 +200,69 @@ class Pruner:
             self._drop_dependents(self._closure(()))
         return len(self.dropped) > before
 
+    def copy(self) -> Pruner:
+        """One that goes on from here, and leaves this as it is."""
+        other = copy.copy(self)
+        other.dropped, other._openings = dict(self.dropped), dict(self._openings)
+        other._substitutes, other._bodies = dict(self._substitutes), dict(self._bodies)
+        return other
+
+    def blames_host(self, messages: Iterable[str]) -> bool:
+        """Whether some of these errors may be of host code that only seems to be needed."""
+        gone = {name for found, reason in self.dropped.items() if reason for name in found.names}
+        return self._has_host_code and any(
+            _blames_host(m, gone) or re.search(_LOST_TYPE, m) for m in messages
+        )
+
+    def disable_rejected(self, errors: Iterable[tuple[SourceFile, int, str]]) -> bool:
+        """Takes out what names lead to but the compiler rejects, so that any real use of it fails.
+
+        A function loses its body, and stays among its overloads. Any other name goes with all
+        that has it, and becomes an empty namespace, which hides those further out.
+        """
+        before, fresh = len(self.dropped), set[Declaration]()
+        gone = {name for found in self.dropped if not found.parent for name in found.names}
+        for file, line, message in errors:
+            chain = [d for d in self._at(file, line) if d not in self.dropped]
+            if not chain or chain[0].is_kernel or chain[0].parent or fresh.intersection(chain):
+                continue
+            function = next((d for d in chain if d.category is Category.FUNCTION), None)
+            fresh.add(function or chain[0])
+            if function and function.body is not None and function not in self._bodies:
+                self._leave_declared(function, message)
+            elif function and (_blames_host(message, gone) or re.search(_LOST_TYPE, message)):
+                if self._names_missing_type(function, gone):
+                    self.dropped[function] = message
+            elif not function:
+                self._hide(chain[0], message)
+        if len(self.dropped) > before:
+            self._drop_dependents(self._closure(()))
+        return len(self.dropped) > before
+
+    def _leave_declared(self, function: Declaration, message: str) -> None:
+        assert function.body is not None
+        has_initialisers = function.bases.start and self._texts[function.bases.start - 1] == ":"
+        first = (function.bases.start if has_initialisers else function.body.start) - 1
+        body = Declaration(function.first if function.owner else first, function.scope, function)
+        body.stop, body.names = function.stop, function.names
+        self._bodies[function], self.dropped[body] = body, message
+        self._substitutes[body] = "" if function.owner else ";"  # Its class has declared it.
+
+    def _names_missing_type(self, function: Declaration, gone: set[str]) -> bool:
+        """Whether its head has a type that no kernel here can name."""
+        head = self._texts[function.first : function.head.stop]
+        has_it = not (gone | LIBRARIES).isdisjoint(set(head) - {function.name})
+        return has_it and not self._is_constrained(function)
+
+    def _hide(self, found: Declaration, message: str) -> None:
+        family = [d for d in self._by_name.get(found.name, ()) if d.scope == found.scope]
+        primary = next((d for d in family if not d.specialized), None)
+        is_plain = all(d.category is not Category.FUNCTION and len(d.names) == 1 for d in family)
+        borrows = any("using" in d.words and not d.bases.start for d in family)
+        if primary and is_plain and not borrows and "namespace" not in primary.words:
+            self.dropped |= dict.fromkeys(family, message)
+            self._substitutes[primary] = f"namespace {found.name} {{}}"
+
     def _holds_host_data(
         self, found: Declaration, file: SourceFile, line: int, gone: set[str], message: str
     ) -> bool:
@@ -289,20 +277,14 @@ class Pruner:
     def _hollow(self, found: Declaration, needed: set[Declaration], with_bases: bool) -> None:
         """Leaves a class its constants and its types, unless the kernel plainly uses an object."""
         assert found.body is not None
-        for user in needed - {found}:
-            tokens = self._texts[user.first : user.stop]
-            for at in (i for i, token in enumerate(tokens[:-1]) if token == found.name):
-                is_measured = tokens[at - 2] in ("sizeof", "alignof")
-                if tokens[at + 1] != "::" and (
-                    is_measured or (user.is_kernel and user.first + at in user.parameters)
-                ):
-                    return
+        if self._is_used_as_object(found, needed):
+            return
         first = found.bases.start if with_bases else found.body.start
         if found in self._openings and self._openings[found].first < first:
             return
         opening = self._openings[found] = Declaration(first - 1, found.scope, found)
         opening.stop, opening.names = found.body.start, [found.name]
-        self.dropped[opening] = _HOLLOW
+        self.dropped[opening], self._substitutes[opening] = _HOLLOW, _ABSTRACT
         for member in found.members:
             is_method = member.category is Category.FUNCTION and "static" not in member.words
             if is_method or _is_field(member):
@@ -314,6 +296,26 @@ class Pruner:
                 )
                 if takes_it and self._is_host_method(member):
                     self.dropped.setdefault(member, _HOST_CODE)
+
+    def _is_used_as_object(self, found: Declaration, needed: set[Declaration]) -> bool:
+        """Whether a kernel takes it, or its size is asked for, which would change in silence."""
+        names = {found.name}
+        for alias in (d for d in self._all if d.words & {"using", "typedef"}):
+            names.update(alias.names if names & self._mentions(alias) else ())
+        for user in needed:
+            tokens = self._texts[user.first : user.stop]
+            if user.is_kernel:
+                parameters = self._texts[user.parameters.start : user.parameters.stop]
+                if any(
+                    a == found.name and b != "::" for a, b in itertools.pairwise([*parameters, ""])
+                ):
+                    return True
+            for at in (i for i, token in enumerate(tokens) if token in ("sizeof", "alignof")):
+                if not names.isdisjoint(
+                    itertools.takewhile(lambda t: t != ")", tokens[at : at + 64])
+                ):
+                    return True
+        return False
 
     def _victims(
         self, found: Declaration, needed: set[Declaration], gone: set[str], message: str
@@ -333,16 +335,18 @@ class Pruner:
         if found.is_kernel or changes_layout:
             return []
         is_one_of_several = len(namesakes) > 1 or found.name == "operator"
-        if is_one_of_several and self._is_for_missing_type(found, gone, message):
+        is_for_it = self._is_for_missing_type(found, gone, message)
+        if is_one_of_several and is_for_it and not self._is_constrained(found):
             return [found]
-        if "long double" in " ".join(self._texts[found.first : _head(found).stop]):
+        if "long double" in " ".join(self._texts[found.parameters.start : found.parameters.stop]):
             return [found] if blames_host else []  # Device code has no such type.
         if not self._is_unmarked(found):
             # A constant or an alias of the host's may seem needed only by a local variable's name.
             is_alone = (
                 found.category is Category.OTHER and len(namesakes) == 1 and not found.on_device
             )
-            return [found] if blames_host and is_alone else []
+            hides = parent and (parent.bases or found.name in self._by_name)
+            return [found] if blames_host and is_alone and not hides else []
         if blames_host or self._is_surely_host(found):
             return [found]
         # With no other candidate left, a real use fails to compile.
@@ -353,30 +357,16 @@ class Pruner:
 
     def _is_for_missing_type(self, found: Declaration, gone: set[str], message: str) -> bool:
         """Whether the error is that its head has a type which no kernel here can name."""
-        tokens = self._texts[found.first : _head(found).stop]
+        tokens = self._texts[found.first : found.head.stop]
         return any(
             f'"{token}"' in message and (token in gone or scope in _HOST_SCOPES)
             for scope, token in zip(["", "", *tokens], tokens, strict=False)
         )
 
-    def _at(
-        self, file: SourceFile, line: int, among: list[Declaration] | None = None
-    ) -> Iterator[Declaration]:
-        """The declarations and members that touch a line."""
-        if file not in self._stream.bases:
-            return
-        start, end = (self._stream.bases[file] + offset for offset in file.line_span(line))
-        starts, ends = self._stream.starts, self._stream.ends
-        level = self._all if among is None else among
-        while level:
-            level = [d for d in level if starts[d.first] <= end and start < ends[d.stop - 1]]
-            yield from level
-            level = [member for d in level for member in d.members]
-
     def edits(self) -> dict[SourceFile, list[blanking.Edit]]:
         """The edits that take out what was dropped."""
         kept = (declaration for declaration in self._all if declaration not in self.dropped)
-        texts = {d: _ABSTRACT if reason == _HOLLOW else "" for d, reason in self.dropped.items()}
+        texts = {d: self._substitutes.get(d, "") for d in self.dropped}
         return blanking.blank(self._stream, texts, kept)
 
     def report(self) -> list[tuple[SourceFile, int, str]]:
@@ -388,13 +378,6 @@ class Pruner:
                 what = f"dropped {found.category.value} `{name}`: {reason}"
                 lines.append((*self._stream.line_of(found.first), what))
         return lines
-
-
-def _head(found: Declaration) -> range:
-    """The tokens that select it among its namesakes, which its bases and its value do not."""
-    if found.specialized and found.bases.start:
-        return range(found.first, found.bases.start)
-    return range(found.first, found.body.start if found.body is not None else found.stop)
 
 
 def _may_be_hollow(found: Declaration) -> bool:

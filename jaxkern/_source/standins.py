@@ -19,7 +19,8 @@ FOLDER = "jaxkern/"
 _DIRECTORY = os.path.join(os.path.dirname(__file__), "include")
 _PYTORCH = ("torch/", "ATen/", "c10/", "THC/", "TH/", "caffe2/")
 _HOST_HEADERS = r"""(?x)
-    (pybind11|nanobind|numpy|sys|bits|nvtx3|xla|boost|gtest|opencv2|tensorflow|GL|arpa|netinet)/.*
+    (pybind11|nanobind|numpy|sys|bits|nvtx3|xla|boost|gtest|opencv2|tensorflow|GL|arpa|netinet
+    |glog|gflags|google|fmt|spdlog|nlohmann)/.*
     |(cublas|cudnn|cufft|cusparse|cusolver|nccl|nvml|nvrtc|nvToolsExt|cuda_profiler_api
     |cuda_occupancy|cudaProfiler|cudaTypedefs|cuda_gl_interop)\w*\.h
     |(Python|curand|omp|mpi|pthread|unistd|dirent|dlfcn|fcntl|getopt|glob|windows|io|malloc|memory
