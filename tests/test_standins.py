@@ -212,3 +212,19 @@ def test_kernels_that_share_cubs_precompiled_headers_keep_their_own_meaning():
     kernel = cu.define(THREADS=32, OP="Sum").k
     assert kernel(1, 32)(x, jk.out((1,))).tolist() == [x[:32].sum()]
     assert kernel.log == ""
+
+
+def test_thrusts_iterators_and_its_algorithms_for_one_thread():
+    before = """#include <thrust/iterator/counting_iterator.h>
+        #include <thrust/execution_policy.h>
+        #include <thrust/scan.h>
+        __device__ int f(int i) {
+          int a[4], b[4];
+          thrust::counting_iterator<int> from(1);
+          thrust::inclusive_scan(thrust::seq, from, from + 4, a);
+          thrust::copy(thrust::seq, a, a + 4, b);
+          thrust::exclusive_scan(thrust::device, b, b + 4, b);
+          return i < 4 ? 100 * a[i] + b[i] : thrust::reduce(thrust::seq, a, a + 4) +
+                 100 * (thrust::upper_bound(thrust::seq, a, a + 4, 3) - a);
+        }"""
+    assert compute([f"f({i})" for i in range(5)], before) == [100, 301, 604, 1010, 220]

@@ -89,6 +89,7 @@ _IF_NEEDED = {
     )
     for prefix in ("", "make_")
 }
+_IF_NEEDED |= _each(FOLDER + "thrust_sequential.h", "thrust::seq thrust::device")
 _WITH_CUBLAS = _each("cuda_fp16.h", "half half2")
 _WITH_PYTORCH = {
     **_WITH_CUBLAS,
