@@ -97,9 +97,10 @@ cu.peek(1, 1)(neighbours[4], jk.out(1), 2**20).block_until_ready()
 @pytest.mark.gpu
 @pytest.mark.no_sanitizer
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
-def test_the_tour_s_command_finds_the_line_that_reads_one_element_too_far(tmp_path):
+def test_the_manual_s_command_finds_the_line_that_reads_one_element_too_far(tmp_path):
     (tmp_path / "program.py").write_text(OVERRUN)
-    (line,) = re.findall(r"^.*compute-sanitizer.*\.py$", (ROOT / "docs/tour.md").read_text(), re.M)
+    page = (ROOT / "docs/faults.md").read_text()
+    (line,) = re.findall(r"^.*compute-sanitizer.*\.py$", page, re.M)
     command = [sys.executable if word == "python" else word for word in shlex.split(line)]
     result = subprocess.run(["env", *command], cwd=tmp_path, capture_output=True, text=True)
     assert re.search(r"Invalid __global__ read.*\n.* at peek\(.*source.cu:2\n", result.stdout)
@@ -108,8 +109,14 @@ def test_the_tour_s_command_finds_the_line_that_reads_one_element_too_far(tmp_pa
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_links_of_a_page_lead_somewhere(page):
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", page.read_text(), flags=re.S)
-    for target in re.findall(r"\]\((?!https?:)([^)#]+)", prose):
-        assert (page.parent / target).exists(), target
+    for file, _ in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", prose):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+
+
+def test_the_readme_lists_every_page():
+    readme = PAGES[0].read_text()
+    assert [page.name for page in PAGES[1:] if f"(docs/{page.name}) |" not in readme] == []
 
 
 def test_the_reference_names_all_that_is_public():
