@@ -4,6 +4,7 @@ import inspect
 import textwrap
 from pathlib import Path
 
+import numpy as np
 import pytest
 from source_support import compute, values, write
 
@@ -253,3 +254,13 @@ def test_a_missing_header_gets_advice_that_can_work(tmp_path):
     assert "holds a CUDA toolkit" in advice("<cuda_new.h>", include_dirs=[tmp_path])
     assert "Correct its path" in advice(f'"{tmp_path}/absent.h"')
     assert "line 2 of the source" in advice('"absent.h"')
+
+
+def test_a_table_of_pointers_is_refused_with_the_way_out():
+    cu = jk.Module("""struct Row { const float* x; };
+    __global__ void plain(const float** rows, float* y) {}
+    __global__ void wrapped(const Row* rows, float* y) { *y = *rows->x; }""")
+    x = np.ones(2, np.float32)
+    for kernel, rows in (cu.plain, [x, x]), (cu.wrapped, [dict(x=x)]):
+        with pytest.raises(jk.ArgumentError, match=r"Tables of pointers.*pass offsets"):
+            kernel(1, 1)(rows, jk.out(1))

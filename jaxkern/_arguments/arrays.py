@@ -14,6 +14,11 @@ import numpy as np
 from jaxkern._errors import ArgumentError
 from jaxkern._types import CType, DeviceVariable, Kind
 
+_NO_TABLES = (
+    "Tables of pointers are not supported, since a JAX array cannot hold addresses: pass offsets "
+    "into one array."
+)
+
 
 class Mismatch(Exception):
     """A value does not fit its type. The text continues a sentence that names the parameter."""
@@ -110,12 +115,19 @@ def check_pointee(pointee: CType, value: Any, verb: str = "points to") -> None:
     """Raises `Mismatch` if no array at all can be read as `pointee`s."""
     kind = innermost(pointee).kind
     if kind is Kind.POINTER:
-        fix = "A JAX array cannot hold addresses: pass offsets into one array."
+        fix = _NO_TABLES
+    elif isinstance(value, list | tuple) and _holds_pointer(pointee):
+        fix = f"{_NO_TABLES} A struct that is taken by value may hold pointers."
     elif kind is Kind.TENSOR_MAP:
         fix = "Take the CUtensorMap by value, as a const __grid_constant__."
     else:
         return
     raise Mismatch(f"{_expected(pointee, verb)}, but got {describe(value)}.\n{fix}")
+
+
+def _holds_pointer(ctype: CType) -> bool:
+    ctype = innermost(ctype)
+    return ctype.kind is Kind.POINTER or any(_holds_pointer(f.ctype) for f in ctype.fields)
 
 
 def check_elements(pointee: CType, spec: ArraySpec, cast: str, verb: str = "points to") -> None:
