@@ -48,8 +48,10 @@ convolve.defvjp(lambda x, h: (convolve(x, h), (x, h)), _backward)
 
 
 def main() -> None:
-    x = np.random.default_rng(0).standard_normal((8, 512), np.float32).view(np.complex64)
-    echo = np.fft.fft(np.eye(256)[0] + 0.5 * np.eye(256)[40]).astype(np.complex64)
+    x = jnp.asarray(
+        np.random.default_rng(0).standard_normal((8, 512), np.float32).view("complex64")
+    )
+    echo = jnp.asarray(np.fft.fft(np.eye(256)[0] + 0.5 * np.eye(256)[40]), jnp.complex64)
     convolve.check(x, echo)
     heard = convolve(x, echo)
 

@@ -50,7 +50,7 @@ def histogram(values: jax.Array) -> jax.Array:
 
 
 def main() -> None:
-    images = np.random.default_rng(0).binomial(255, 0.3, (3, 75, 101)).astype(np.int32)
+    images = jnp.asarray(np.random.default_rng(0).binomial(255, 0.3, (3, 75, 101)), jnp.int32)
     histogram.check(images[0])
     print("The commonest level of each image:", jax.vmap(histogram)(images).argmax(axis=1))
 

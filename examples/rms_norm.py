@@ -132,8 +132,8 @@ rms_norm.defvjp(lambda x, weight, eps: (rms_norm(x, weight, eps), (x, weight)), 
 
 
 def main() -> None:
-    x = np.random.default_rng(0).normal(0, 5, (4, 10, 768)).astype(jnp.bfloat16)
-    weight = np.linspace(0.5, 1.5, 768).astype(jnp.bfloat16)
+    x = jnp.asarray(np.random.default_rng(0).normal(0, 5, (4, 10, 768)), jnp.bfloat16)
+    weight = jnp.asarray(np.linspace(0.5, 1.5, 768), jnp.bfloat16)
     rms_norm.check(x, weight)
     print("The first values of a row:", rms_norm(x, weight)[0, 0, :4])
 

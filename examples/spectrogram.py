@@ -60,7 +60,7 @@ def main(path: str = "spectrogram.png") -> None:
     t = np.arange(2**17) / 2**17
     sweep = np.sin(2 * np.pi * 30_000 * t**2)
     siren = np.sin(2 * np.pi * 40_000 * t + 300 * np.sin(30 * t))
-    signal, window = np.float32(sweep + siren / 4), np.float32(np.hanning(1024))
+    signal, window = jnp.float32(sweep + siren / 4), jnp.float32(np.hanning(1024))
     spectrogram.check(signal[:2048], window, hop=256)
 
     decibels = 10 * np.log10(np.asarray(spectrogram(signal, window, hop=256)) + 1e-12)

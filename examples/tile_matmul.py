@@ -45,7 +45,7 @@ __tile_global__ void matmul(const T* __restrict__ a, const T* __restrict__ b, T*
 """
 cu = jk.Module(SOURCE)
 
-CHOICES = {
+CHOICES: dict[str, list] = {
     "tile": [(128, 128, 64), (128, 128, 128), (128, 256, 64), (256, 128, 64)],
     "ctas": [1, 2],
     "occupancy": [1, 2],

@@ -1,4 +1,17 @@
-"""Run your own CUDA inside JAX, under jit, vmap and grad."""
+"""Run your own CUDA inside JAX, under jit, vmap and grad.
+
+`jk.Module` takes the source, and its attributes are the kernels. The examples in all docstrings
+assume these imports.
+
+Example:
+    >>> import jax, jax.numpy as jnp, numpy as np
+    >>> import jaxkern as jk
+    >>> cu = jk.Module("__global__ void twice(const float* x, float* y) { *y = 2 * *x; }")
+    >>> def twice(x):
+    ...     return cu.twice(grid=1, block=1)(x, jk.out(x))
+    >>> print(jax.jit(jax.vmap(twice))(jnp.arange(3.0)), jax.grad(twice)(3.0))
+    [0. 2. 4.] 2.0
+"""
 
 # Each name is imported when it is first used, so a program pays only for the parts that it needs.
 # __init__.pyi lists the same names for type checkers.

@@ -10,13 +10,15 @@ from typing import TYPE_CHECKING, Any
 from jaxkern._arguments.arrays import describe
 from jaxkern._compile.base import Unit
 from jaxkern._errors import ArgumentError, CompileError, MissingFileError
-from jaxkern._kernel import DeviceFunction, Kernel, member
+from jaxkern._kernel import member
 from jaxkern._launch.call import dispatcher_of
 from jaxkern._source.disk import is_resource
 from jaxkern._target.device import device
 
 if TYPE_CHECKING:
     from importlib.resources.abc import Traversable
+
+    from jaxkern._kernel import ModuleFunction
 
     Path = str | os.PathLike[str] | Traversable
 
@@ -30,8 +32,27 @@ class UnknownFunction(CompileError, AttributeError, KeyError):
 class Module:
     """CUDA C++ text. `cu.name` and `cu["ns::name"]` give its functions, which compile when used.
 
-    Host code and host-only includes are ignored, and `options` may be nvcc's flags. `headers` maps
-    include names to their text.
+    Host code and host-only includes are ignored. Making a module starts no JAX backend. Printing
+    it shows its declarations, and compiles nothing.
+
+    Args:
+        source: The text.
+        defines: Macros by name, each a number, a bool, a dtype or C++ text.
+        options: Flags for the compiler, which may be nvcc's.
+        include_dirs: Folders to search for includes: paths, or package data.
+        headers: The text of includes, by their names.
+
+    Raises:
+        ArgumentError: If an argument has the wrong type, or `source` is a file's name. A fault in
+            the text is a `CompileError` when a function is used.
+
+    Example:
+        >>> cu = jk.Module("__global__ void twice(const float* x, float* y) { *y = 2 * *x; }")
+        >>> print(cu)
+        jaxkern.Module with
+          __global__ void twice(const float* x, float* y)
+        >>> print(jax.grad(lambda x: cu.twice(1, 1)(x, jk.out(x)))(3.0))
+        2.0
     """
 
     __module__ = "jaxkern"
@@ -70,7 +91,22 @@ class Module:
     ) -> Module:
         """The module of a .cu or .cuh file, whose folder is searched for includes.
 
-        Paths may also be package data, as in `importlib.resources.files("mine") / "kernels.cu"`.
+        Args:
+            path: A path, or package data such as `importlib.resources.files("mine") / "a.cu"`.
+            defines: Macros by name, each a number, a bool, a dtype or C++ text.
+            options: Flags for the compiler, which may be nvcc's.
+            include_dirs: More folders to search for includes: paths, or package data.
+            headers: The text of includes, by their names.
+
+        Raises:
+            CompileError: If there is no such file. It is then also a `FileNotFoundError`.
+            ArgumentError: If an argument has the wrong type.
+
+        Example:
+            >>> with open("put.cu", "w") as file:
+            ...     print("__global__ void put(int* y) { *y = N; }", file=file)
+            >>> print(jk.Module.from_file("put.cu", defines={"N": 7}).put(1, 1)(jk.out(1)))
+            [7]
         """
         from jaxkern._compile.unit import from_file
 
@@ -81,7 +117,19 @@ class Module:
         )
 
     def define(self, /, **macros: object) -> Module:
-        """The module with more macros. Equal macros give the same module."""
+        """The module with more macros. Equal macros give the same module.
+
+        Args:
+            **macros: Each a number, a bool, a dtype or C++ text.
+
+        Raises:
+            ArgumentError: If a value is anything else or is traced, or the module is a binary.
+
+        Example:
+            >>> cu = jk.Module("__global__ void put(int* y) { *y = N; }")
+            >>> print(cu.define(N=7).put(1, 1)(jk.out(1)))
+            [7]
+        """
         from jaxkern._compile.source import checked_macros
 
         state = self._jaxkern
@@ -91,15 +139,39 @@ class Module:
         return state.variants[key]
 
     def evaluate(self, expression: str) -> bool | int | float:
-        """The value of a constant C++ expression, such as "sizeof(Params)". Needs no GPU."""
+        """The value of a constant C++ expression. It needs no GPU.
+
+        Args:
+            expression: C++ text, which may use what the source declares.
+
+        Raises:
+            CompileError: If it is not a constant number, or a binary has no declarations.
+            ArgumentError: If it is not text.
+
+        Example:
+            >>> jk.Module("struct Params { double scale; int n; };").evaluate("sizeof(Params)")
+            16
+        """
         if not isinstance(expression, str):
             raise ArgumentError(f"evaluate takes C++ text, but got {describe(expression)}.")
         return self._jaxkern.unit.evaluate(expression, device().arch)
 
     __iter__ = None  # Subscripts are names, not positions.
 
-    def __getitem__(self, name: str) -> Any:
-        """The `Kernel` or `DeviceFunction` of that name."""
+    def __getitem__(self, name: str) -> ModuleFunction:
+        """The `Kernel` or `DeviceFunction` of a name. `cu.name` is the same as `cu["name"]`.
+
+        Args:
+            name: A function's name. Its namespaces may be left out if it is unique.
+
+        Raises:
+            CompileError: If there is none. It is then also an `AttributeError` and a `KeyError`.
+            ArgumentError: If several namespaces have the name.
+
+        Example:
+            >>> jk.Module("namespace ns { __global__ void idle() {} }")["ns::idle"]
+            <jaxkern.Kernel ns::idle>
+        """
         if not isinstance(name, str):
             raise ArgumentError(f"A module takes a function's name, but got {describe(name)}.")
         state = self._jaxkern
@@ -109,7 +181,7 @@ class Module:
             state.functions.setdefault(name, function)
         return state.functions[name]
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> ModuleFunction:
         if name != "_jaxkern" and (known := self._jaxkern.functions.get(name)) is not None:
             return known
         # Python and notebooks probe for such names, and that must compile nothing.
@@ -139,7 +211,22 @@ class Module:
         return module_of, (Pickled(self._jaxkern.unit),)
 
     def __repr__(self) -> str:
-        return f"<jaxkern.Module with {', '.join(self._jaxkern.unit.names()) or 'no functions'}>"
+        from jaxkern._printing import summary
+
+        return summary(self._jaxkern.unit)
+
+    def __str__(self) -> str:
+        from jaxkern._printing import listing
+
+        return listing(self._jaxkern.unit)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(str(self))
+
+    def _ipython_key_completions_(self) -> Sequence[str]:
+        from jaxkern._printing import declarations
+
+        return list(declarations(self._jaxkern.unit))
 
     _jaxkern: _State
 
@@ -150,7 +237,7 @@ class _State:
     def __init__(self, unit: Unit) -> None:
         self.unit = unit
         self.dispatch = dispatcher_of(unit)
-        self.functions: dict[str, Kernel | DeviceFunction] = {}
+        self.functions: dict[str, Any] = {}  # each a Kernel or a DeviceFunction
         self.variants: dict[object, Module] = {}
 
 
@@ -167,8 +254,20 @@ def module_of(unit: Unit) -> Module:
 def load(path_or_bytes: Path | bytes, *, declarations: str | None = None) -> Module:
     """The module of a cubin, a fatbin or PTX.
 
-    `declarations` is C++ text that declares its kernels, which then get the checks of source.
-    Without it, scalars must carry a dtype and bare arrays are inputs.
+    Args:
+        path_or_bytes: A path, package data, the file's bytes, or PTX as text.
+        declarations: C++ text that declares its kernels, which then get the checks of source.
+            Without it, scalars must carry a dtype and bare arrays are inputs.
+
+    Raises:
+        CompileError: If the file is missing or is none of these, or the declarations name none of
+            its kernels.
+        ArgumentError: If an argument has the wrong type.
+
+    Example:
+        >>> cu = jk.Module("__global__ void twice(const float* x, float* y) { *y = 2 * *x; }")
+        >>> print(jk.load(cu.twice.ptx).twice(1, 1)(jnp.ones(1), jk.out(1, float)))
+        [2.]
     """
     from jaxkern._binary.images import ImageFile
     from jaxkern._binary.unit import BinaryUnit

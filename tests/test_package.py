@@ -20,7 +20,7 @@ LAYERS = [
     {"_toolchain"},
     {"_compile"},
     {"_binary"},
-    {"_pickling"},
+    {"_pickling", "_printing"},
     {"_target"},  # the first that imports JAX
     {"_arguments"},
     {"_call"},

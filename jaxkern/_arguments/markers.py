@@ -52,10 +52,21 @@ class TensorMap:
 
 
 def out(like: Any, dtype: Any = None, *, fill: Any = None) -> Out:
-    """An output shaped as `like`: an array, a `ShapeDtypeStruct` or a shape.
+    """An output, for a pointer that the kernel writes. The launch returns it.
 
-    The dtype is `dtype`, else that of `like`, else the type that the parameter points to.
-    The output is uninitialised unless `fill` is given.
+    Args:
+        like: An array, a `ShapeDtypeStruct` or a shape.
+        dtype: By default that of `like`, or else the type that the parameter points to.
+        fill: A number, or an array that broadcasts, for the output to start as. Without it,
+            elements that the kernel does not write hold anything.
+
+    Raises:
+        ArgumentError: If the shape is negative or not known when tracing, or `dtype` is no dtype.
+
+    Example:
+        >>> cu = jk.Module("__global__ void twice(const float* x, float* y) { *y = 2 * *x; }")
+        >>> print(cu.twice(1, 1)(jnp.ones(1), jk.out(3, fill=-1)))
+        [ 2. -1. -1.]
     """
     if type(like) in _concrete and dtype is None and fill is None:
         aval = like.aval
@@ -65,24 +76,80 @@ def out(like: Any, dtype: Any = None, *, fill: Any = None) -> Out:
 
 
 def scratch(like: Any, dtype: Any = None, *, fill: Any = None) -> Out:
-    """As `out`, but the array is not returned."""
+    """Memory for the kernel to work in. It is as `jk.out`, but the launch does not return it.
+
+    Args:
+        like: An array, a `ShapeDtypeStruct` or a shape.
+        dtype: By default that of `like`, or else the type that the parameter points to.
+        fill: A number, or an array that broadcasts, for it to start as. Without it, it holds
+            anything. Nothing is kept from one launch to the next.
+
+    Raises:
+        ArgumentError: If the shape is negative or not known when tracing, or `dtype` is no dtype.
+
+    Example:
+        >>> cu = jk.Module("__global__ void add(float* x, float* y) { *y += *x; }")
+        >>> print(cu.add(1, 1)(jk.scratch(1, fill=5), jk.out(1, fill=1)))
+        [6.]
+    """
     return Out(*_shape_and_dtype("jk.scratch", like, dtype), unwrapped(fill), returned=False)
 
 
 def inout(x: Any) -> InOut:
-    """An output that starts as `x`. `x` keeps its value, and is not copied if dead or donated."""
+    """An output that starts as `x`, for a kernel that works in place. The launch returns it.
+
+    Args:
+        x: A JAX or NumPy array. It keeps its value, and is not copied if it is dead or donated.
+
+    Raises:
+        ArgumentError: If `x` is no array. For a `jax.Ref`, pass `ref[...]`.
+
+    Example:
+        >>> cu = jk.Module("__global__ void add(float* x, float* y) { *y += *x; }")
+        >>> x = jnp.ones(1)
+        >>> print(cu.add(1, 1)(jk.const(x), jk.inout(x)), x)
+        [2.] [1.]
+    """
     return InOut(_array("jk.inout", x))
 
 
 def const(x: Any) -> Const:
-    """An input for a pointer that lacks `const`: a promise that the kernel only reads it."""
+    """An input for a pointer that lacks `const`: a promise that the kernel only reads it.
+
+    Args:
+        x: A JAX or NumPy array. On a GPU, a kernel that breaks the promise changes it.
+
+    Raises:
+        ArgumentError: If `x` is no array.
+
+    Example:
+        >>> cu = jk.Module("__global__ void add(float* x, float* y) { *y += *x; }")
+        >>> print(cu.add(1, 1)(jk.const(jnp.ones(1)), jk.out(1, fill=2)))
+        [3.]
+    """
     return Const(_array("jk.const", x))
 
 
 def tensor_map(buffer: Any, box: int | Sequence[int], *, swizzle: int | None = None) -> TensorMap:
-    """A `CUtensorMap` over an input array, or over an `out`, `inout` or `scratch`.
+    """A TMA descriptor, for a `CUtensorMap` parameter. It runs on a GPU of sm_90 or later.
 
-    `box` is the shape of one copy, in the array's axis order. `swizzle` is 32, 64 or 128 bytes.
+    Args:
+        buffer: An input array, or an `out`, `inout` or `scratch`, of one to five axes.
+        box: The shape of one copy, in the array's axis order. Each size is at most 256. Its last
+            axis and the array's are multiples of 16 bytes.
+        swizzle: 32, 64 or 128 bytes, or None.
+
+    Raises:
+        ArgumentError: If the buffer, the box or the swizzle is none of these. The launch raises
+            it where the box does not suit the array.
+
+    Example:
+        >>> cu = jk.Module('''#include <cuda.h>
+        ... __global__ void draw(const __grid_constant__ CUtensorMap y) { /* TMA stores */ }''')
+        >>> y = jk.tensor_map(jk.out((24, 32), jnp.float32), box=(8, 16))
+        >>> with jk.options(arch="sm_90a"):
+        ...     jax.eval_shape(lambda: cu.draw((2, 3), 128)(y)).shape
+        (24, 32)
     """
     if not isinstance(buffer, Out | InOut | Const):
         buffer = _array("jk.tensor_map", buffer)

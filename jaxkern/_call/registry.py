@@ -37,7 +37,21 @@ def native() -> Any:
 
 
 def register() -> None:
-    """Lets this process run exported functions that launch kernels. It starts JAX's backends."""
+    """Lets this process run exported functions that launch kernels. It starts JAX's backends.
+
+    A process that has lowered a launch of its own need not call it. A second call does nothing.
+
+    Raises:
+        ToolchainError: If jaxkern's extension module does not load.
+
+    Example:
+        >>> cu = jk.Module("__global__ void twice(const float* x, float* y) { *y = 2 * *x; }")
+        >>> twice = jax.jit(lambda x: cu.twice(1, 1)(x, jk.out(x)))
+        >>> stored = jax.export.export(twice, disabled_checks=jk.export_checks())(3.0).serialize()
+        >>> jk.register()  # in any later process
+        >>> print(jax.export.deserialize(stored).call(3.0))
+        6.0
+    """
     with _lock:
         if _registered:
             return
@@ -67,7 +81,20 @@ def _is_up(platform: str) -> bool:
 
 
 def export_checks() -> list[jax.export.DisabledSafetyCheck]:
-    """The `disabled_checks` with which `jax.export.export` accepts jaxkern's custom calls."""
+    """The `disabled_checks` with which `jax.export.export` accepts jaxkern's custom calls.
+
+    Raises:
+        ToolchainError: If jaxkern's extension module does not load.
+
+    Example:
+        >>> cu = jk.Module("__global__ void twice(const float* x, float* y) { *y = 2 * *x; }")
+        >>> twice = jax.jit(lambda x: cu.twice(1, 1)(x, jk.out(x)))
+        >>> with jk.options(arch="sm_90a"):  # This machine needs no GPU.
+        ...     jax.export.export(twice, platforms=["cuda"], disabled_checks=jk.export_checks())(
+        ...         jax.ShapeDtypeStruct((), jnp.float32)
+        ...     ).platforms
+        ('cuda',)
+    """
     names = sorted({name for name, *_ in native().targets()})
     return [jax.export.DisabledSafetyCheck.custom_call(name) for name in names]
 

@@ -15,7 +15,20 @@ from jaxkern._module import module_of
 def from_cupy(obj: Any) -> Any:
     """The `Kernel` of a `RawKernel` or a `cupyx.jit.rawkernel`, or the `Module` of a `RawModule`.
 
-    The types of a `cupyx.jit.rawkernel` come from the arguments of each launch.
+    jaxkern compiles the source itself, so CuPy takes no part in a launch.
+
+    Args:
+        obj: CuPy's object. The types of a `cupyx.jit.rawkernel` come from the arguments of each
+            launch.
+
+    Raises:
+        ArgumentError: For anything else, such as an `ElementwiseKernel`.
+
+    Example:
+        >>> import cupy
+        >>> raw = cupy.RawKernel('extern "C" __global__ void put(int* y) { *y = 7; }', "put")
+        >>> print(jk.from_cupy(raw)(1, 1)(jk.out(1)))
+        [7]
     """
     from jaxkern._cupy.python import PythonFunction
     from jaxkern._cupy.raw import RawUnit

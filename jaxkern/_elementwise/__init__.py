@@ -15,6 +15,18 @@ def elementwise(function: DeviceFunction) -> Op[..., jax.Array]:
 
     It broadcasts its arguments and promotes their dtypes. Its derivatives are derived from its
     code, in both modes and to any order.
+
+    Args:
+        function: A `__device__` function of a `jk.Module`, which may be a template.
+
+    Raises:
+        ArgumentError: If it is anything else, or has no fixed list of parameters.
+        CompileError: If it is overloaded.
+
+    Example:
+        >>> cu = jk.Module("__device__ float cube(float x) { return x * x * x; }")
+        >>> print(jk.elementwise(cu.cube)(jnp.arange(3.0)))
+        [0. 1. 8.]
     """
     from jaxkern._compile.unit import SourceFunction
     from jaxkern._elementwise.function import make_op

@@ -29,7 +29,18 @@ F = TypeVar("F", bound=UserFunction)
 
 
 class Op(Generic[P, R]):
-    """A function of launches that behaves as a jitted function and takes derivative rules."""
+    """A function of launches that behaves as a jitted function and takes derivative rules.
+
+    `jk.op` makes one. `Op[P, R]` is the type of an op with the parameters `P` and the result `R`.
+    A derivative comes from the op's rule for that mode, else from its reference. With neither
+    rules nor a reference, it is derived from the kernels. An op pickles as a function does.
+
+    Example:
+        >>> cu = jk.Module("__global__ void twice(const float* x, float* y) { *y = 2 * *x; }")
+        >>> twice = jk.op(lambda x: cu.twice(1, 1)(x, jk.out(x)))
+        >>> print(jax.grad(twice)(3.0))
+        2.0
+    """
 
     __module__ = "jaxkern"
 
@@ -39,6 +50,21 @@ class Op(Generic[P, R]):
         self._define(definition)
 
     def __call__(self, /, *args: P.args, **kwargs: P.kwargs) -> R:
+        """Runs the function, whose arguments are traced as by `jax.jit`.
+
+        Args:
+            *args, **kwargs: The function's own. Those that are not static hold arrays and numbers.
+
+        Raises:
+            ArgumentError: If a static argument has no hash, or another is no array or number.
+            Error: Whatever its launches raise.
+
+        Example:
+            >>> cu = jk.Module("__global__ void twice(const float* x, float* y) { *y = 2 * *x; }")
+            >>> twice = jk.op(lambda x: cu.twice(1, 1)(x, jk.out(x)))
+            >>> print(twice(3.0))
+            6.0
+        """
         trace = core.find_top_trace(())
         is_eager = type(trace) is UNTRANSFORMED or not is_staged(trace)
         carrier = self._eager if is_eager else self._staged
@@ -93,8 +119,21 @@ class Op(Generic[P, R]):
     def defvjp(self, fwd: UserFunction, bwd: UserFunction, symbolic_zeros: bool = False) -> None:
         """Sets the rule for reverse mode, as `jax.custom_vjp.defvjp` does.
 
-        `fwd(*args, **static)` returns the value and the residuals. `bwd(residuals, cotangent,
-        **static)` returns a tuple with a cotangent, or None, for each argument in `args`.
+        Args:
+            fwd: `fwd(*args, **static)` returns the value and the residuals.
+            bwd: `bwd(residuals, cotangent, **static)` returns a tuple with a cotangent, or None,
+                for each argument in `args`.
+            symbolic_zeros: Whether the rules are told of zeros, as in `jax.custom_vjp`.
+
+        Raises:
+            ArgumentError: If a rule is not a function.
+
+        Example:
+            >>> cu = jk.Module("__global__ void twice(const float* x, float* y) { *y = 2 * *x; }")
+            >>> twice = jk.op(lambda x: cu.twice(1, 1)(x, jk.out(x)))
+            >>> twice.defvjp(lambda x: (twice(x), None), lambda _, g: (jnp.clip(2 * g, -1, 1),))
+            >>> print(jax.grad(twice)(3.0))
+            1.0
         """
         self._require_callables("defvjp", fwd, bwd)
         self._add(fwd=fwd, bwd=bwd, vjp_zeros=symbolic_zeros)
@@ -102,7 +141,21 @@ class Op(Generic[P, R]):
     def defjvp(self, rule: F, symbolic_zeros: bool = False) -> F:
         """Sets the rule for forward mode, as `jax.custom_jvp.defjvp` does, and returns it.
 
-        `rule(primals, tangents, **static)` returns the value and its tangent.
+        Args:
+            rule: `rule(primals, tangents, **static)` returns the value and its tangent.
+            symbolic_zeros: Whether the rule is told of zeros, as in `jax.custom_jvp`.
+
+        Raises:
+            ArgumentError: If the rule is not a function.
+
+        Example:
+            >>> cu = jk.Module("__global__ void twice(const float* x, float* y) { *y = 2 * *x; }")
+            >>> twice = jk.op(lambda x: cu.twice(1, 1)(x, jk.out(x)))
+            >>> @twice.defjvp
+            ... def rule(primals, tangents):
+            ...     return twice(*primals), twice(*tangents)
+            >>> print(*jax.jvp(twice, (3.0,), (1.0,)))
+            6.0 2.0
         """
         self._require_callables("defjvp", rule)
         self._add(jvp=rule, jvp_zeros=symbolic_zeros)
@@ -111,8 +164,22 @@ class Op(Generic[P, R]):
     def deftranspose(self, rule: F, argnum: int = 0) -> F:
         """Declares the op linear in one argument, whatever the others are, and returns `rule`.
 
-        `rule(cotangent, *args, **static)` sees `args[argnum]` as a `ShapeDtypeStruct`, and
-        returns its cotangent. Static arguments are not counted.
+        Args:
+            rule: `rule(cotangent, *args, **static)` sees `args[argnum]` as a `ShapeDtypeStruct`,
+                and returns its cotangent.
+            argnum: The argument's position. Static arguments are not counted.
+
+        Raises:
+            ArgumentError: If the rule is not a function, or there is no such argument.
+
+        Example:
+            >>> cu = jk.Module("__global__ void twice(const float* x, float* y) { *y = 2 * *x; }")
+            >>> twice = jk.op(lambda x: cu.twice(1, 1)(x, jk.out(x)))
+            >>> @twice.deftranspose
+            ... def rule(cotangent, x):
+            ...     return twice(cotangent)
+            >>> print(*jax.linear_transpose(twice, 3.0)(1.0))
+            2.0
         """
         self._require_callables("deftranspose", rule)
         definition = self._definition
@@ -130,13 +197,30 @@ class Op(Generic[P, R]):
     def check(
         self, /, *args: Any, rtol: float | None = None, atol: float | None = None, **static: Any
     ) -> None:
-        """Raises `AssertionError` unless values, `vmap` and the derivatives are right on `args`.
+        """Tests that values, `vmap` and the derivatives are right on `args`.
 
         They are compared with the reference if there is one, else with finite differences.
 
-        Derived derivatives are checked where the op uses them. `derived=True` also compares its
-        rules and its reference with those derived from its kernels, and `derived=False` checks
-        none. If the op itself has a parameter called `derived`, that gets the keyword.
+        Args:
+            *args: Concrete arguments of the op.
+            rtol: The relative tolerance. By default it follows from the dtype: 7e-5 for float32
+                against a reference.
+            atol: The absolute tolerance. By default it is `rtol` times a typical expected value.
+            **static: The op's keyword arguments, and `derived`. Derived derivatives are checked
+                where the op uses them. `derived=True` also compares its rules and its reference
+                with them, and `derived=False` checks none. If the op itself has a parameter
+                called `derived`, that gets the keyword.
+
+        Raises:
+            AssertionError: With the rule, the argument and the index that disagree.
+            ArgumentError: If an argument is traced, or a tolerance is negative.
+
+        Example:
+            >>> cu = jk.Module("__global__ void twice(const float* x, float* y) { *y = 2 * *x; }")
+            >>> twice = jk.op(lambda x: cu.twice(1, 1)(x, jk.out(x)), reference=lambda x: 3 * x)
+            >>> twice.check(jnp.ones(1))
+            Traceback (most recent call last):
+            AssertionError: ...
         """
         from jaxkern._op.check import check
         from jaxkern._op.compare import Tolerance
@@ -148,19 +232,67 @@ class Op(Generic[P, R]):
         check(self._definition, args, static, Tolerance(rtol, atol), derived)
 
     def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
-        """As for a jitted function."""
+        """The op lowered to StableHLO, as for a jitted function.
+
+        Args:
+            *args, **kwargs: The op's arguments. A `ShapeDtypeStruct` may stand for an array.
+
+        Raises:
+            Error: Whatever its launches raise.
+
+        Example:
+            >>> cu = jk.Module("__global__ void twice(const float* x, float* y) { *y = 2 * *x; }")
+            >>> twice = jk.op(lambda x: cu.twice(1, 1)(x, jk.out(x)))
+            >>> "jaxkern_launch" in twice.lower(3.0).as_text()
+            True
+        """
         return self._jitted.lower(*args, **kwargs)
 
     def trace(self, /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
-        """As for a jitted function."""
+        """The op traced to a jaxpr, as for a jitted function.
+
+        Args:
+            *args, **kwargs: The op's arguments. A `ShapeDtypeStruct` may stand for an array.
+
+        Raises:
+            Error: Whatever its launches raise.
+
+        Example:
+            >>> cu = jk.Module("__global__ void twice(const float* x, float* y) { *y = 2 * *x; }")
+            >>> twice = jk.op(lambda x: cu.twice(1, 1)(x, jk.out(x)))
+            >>> twice.trace(jnp.ones(1)).out_info.shape
+            (1,)
+        """
         return self._jitted.trace(*args, **kwargs)
 
     def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
-        """As for a jitted function."""
+        """The shapes and dtypes of the op's results. Its kernels compile, but do not run.
+
+        Args:
+            *args, **kwargs: The op's arguments. A `ShapeDtypeStruct` may stand for an array.
+
+        Raises:
+            Error: Whatever its launches raise.
+
+        Example:
+            >>> cu = jk.Module("__global__ void twice(const float* x, float* y) { *y = 2 * *x; }")
+            >>> twice = jk.op(lambda x: cu.twice(1, 1)(x, jk.out(x)))
+            >>> twice.eval_shape(jax.ShapeDtypeStruct((1,), jnp.float32)).dtype
+            dtype('float32')
+        """
         return self._jitted.eval_shape(*args, **kwargs)
 
     def clear_cache(self) -> None:
-        """Discards the op's cached traces."""
+        """Discards the op's cached traces. Its compiled kernels stay.
+
+        Example:
+            >>> negate = jk.op(lambda x: print("tracing") or -x)
+            >>> y = negate(1.0), negate(2.0)
+            tracing
+            >>> negate.clear_cache()
+            >>> y = negate(3.0)
+            tracing
+        """
         self._define(self._definition)
 
     def _add(self, **rules: Any) -> None:
@@ -227,9 +359,13 @@ def op(
     batch_argnames: str | Iterable[str] = (),
     reference: UserFunction | None = None,
 ) -> Op | Callable[[UserFunction], Op]:
-    """Makes a function of one or more launches a JAX operation.
+    """Makes a function of one or more launches a JAX operation, which takes derivative rules.
+
+    A bare launch already works under `jit`, `vmap` and `grad`. An op adds rules, a reference and
+    `check`.
 
     Args:
+        function: Its arguments are traced as by `jax.jit`. Without it, the result is a decorator.
         static_argnames: Arguments that are not traced, as in `jax.jit`. Rules and the reference
             get them as keywords.
         batch_argnames: Arguments along whose axis 0, and that of all outputs, rows are
@@ -237,6 +373,18 @@ def op(
             the examples of a `vmap` as more rows.
         reference: The same function in plain JAX. It supplies the derivatives that have no rule,
             and replaces the op on other platforms and under `jk.options(use_reference=True)`.
+
+    Raises:
+        ArgumentError: If a name is no parameter of the function, or is in both lists, or if the
+            function or the reference is not callable.
+
+    Example:
+        >>> cu = jk.Module("__global__ void twice(const float* x, float* y) { *y = 2 * *x; }")
+        >>> @jk.op(reference=lambda x: 2 * x)
+        ... def twice(x):
+        ...     return cu.twice(1, 1)(x, jk.out(x))
+        >>> print(*jax.value_and_grad(twice)(3.0))
+        6.0 2.0
     """
     if function is None:
         return functools.partial(

@@ -14,7 +14,16 @@ from jaxkern._target.options import current
 
 @dataclass(frozen=True, repr=False)
 class Device:
-    """The target that launches are compiled for and checked against."""
+    """The target that launches are compiled for and checked against. `jk.device()` gives it.
+
+    Attributes:
+        arch: Its architecture, such as "sm_90a". The interpreter's is "compute_80".
+
+    Example:
+        >>> with jk.options(arch="sm_90a"):
+        ...     jk.device().arch
+        'sm_90a'
+    """
 
     arch: str
     is_local: bool = False
@@ -24,18 +33,35 @@ class Device:
 
     @property
     def capability(self) -> int:
-        """The compute capability as a number, such as 90."""
+        """The compute capability as a number.
+
+        Example:
+            >>> with jk.options(arch="sm_90a"):
+            ...     jk.device().capability
+            90
+        """
         return capability_of(self.arch)
 
     @property
     def multiprocessors(self) -> int:
+        """How many multiprocessors it has.
+
+        Example:
+            >>> blocks = 2 * jk.device().multiprocessors  # for a grid-stride loop
+        """
         if self.is_local:
             return driver.device_attribute("MULTIPROCESSOR_COUNT")
         return architecture(self.capability).multiprocessors
 
     @property
     def max_shared(self) -> int:
-        """The bytes of shared memory that a block can have, with the opt-in."""
+        """The bytes of shared memory that a block can have, with the opt-in.
+
+        Example:
+            >>> with jk.options(arch="sm_90a"):
+            ...     jk.device().max_shared // 1024
+            227
+        """
         if self.is_local:
             return driver.device_attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
         return architecture(self.capability).shared_kib * 1024
@@ -48,7 +74,19 @@ class Device:
 
 
 def device() -> Device:
-    """The target: the `arch` of `jk.options` if set, else the local GPU, else the interpreter."""
+    """The target: the `arch` of `jk.options` if set, else the local GPU, else the interpreter.
+
+    It has `.arch`, `.capability`, `.multiprocessors` and `.max_shared`. For a GPU that is not in
+    this machine the figures are those of a typical card, and for the interpreter an A100's.
+
+    Raises:
+        ArgumentError: If a variable of `jk.options`, such as `JAXKERN_ARCH`, has a bad value.
+
+    Example:
+        >>> with jk.options(arch="sm_90a"):
+        ...     jk.device()
+        Device(arch='sm_90a', multiprocessors=..., max_shared=232448)
+    """
     named, local = current().arch, local_arch()
     if named is not None:
         return Device(named, local is not None and capability_of(local) == capability_of(named))

@@ -81,7 +81,7 @@ def options(
     checked: bool | None = None,
     specialize: bool | None = None,
 ) -> Iterator[None]:
-    """Changes how the launches that are traced inside are compiled.
+    """A context that changes how the launches that are traced inside it are compiled.
 
     An argument left at None keeps its value from the enclosing `options`, or else from the
     environment: `JAXKERN_ARCH`, `JAXKERN_USE_REFERENCE`, `JAXKERN_CHECKED`, `JAXKERN_SPECIALIZE`.
@@ -94,9 +94,15 @@ def options(
         specialize: Whether a launch's constants are folded into its machine code. If it is set
             nowhere, that is done where it pays.
 
+    Raises:
+        ArgumentError: On entering, if `arch` is not spelled as an architecture, or another
+            argument is not a bool.
+
     Example:
-        with jk.options(checked=True):
-            jax.jit(step)(state).block_until_ready()
+        >>> cu = jk.Module("__global__ void twice(const float* x, float* y) { *y = 2 * *x; }")
+        >>> with jk.options(arch="sm_90a"):
+        ...     ".target sm_90a" in cu.twice.ptx
+        True
     """
     flags = {"use_reference": use_reference, "checked": checked, "specialize": specialize}
     for name, value in flags.items():

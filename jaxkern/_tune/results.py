@@ -22,7 +22,18 @@ class Result:
 
 @dataclass(frozen=True, repr=False)
 class Tuning:
-    """The `results` of all configurations, in the order of the choices. It prints as a table."""
+    """What `jk.tune` returns. It prints as a table, with the fastest configuration first.
+
+    Attributes:
+        results: One for each configuration, in the order of the choices, with its `.config`,
+            `.seconds` and `.error`. One of the last two is None.
+
+    Example:
+        >>> cu = jk.Module("__global__ void twice(const float* x, float* y) { *y = 2 * *x; }")
+        >>> tuning = jk.tune(lambda x, n: cu.twice(1, n)(x, jk.out(x)), jnp.ones(1), n=[1, 2048])
+        >>> [(result.config, result.error is None) for result in tuning.results]
+        [({'n': 1}, True), ({'n': 2048}, False)]
+    """
 
     __module__ = "jaxkern"
 
@@ -30,7 +41,13 @@ class Tuning:
 
     @property
     def best(self) -> dict[str, Any]:
-        """The fastest configuration, to pass as `**tuning.best`."""
+        """The fastest configuration, to pass as `**tuning.best`.
+
+        Example:
+            >>> cu = jk.Module("__global__ void twice(const float* x, float* y) { *y = 2 * *x; }")
+            >>> jk.tune(lambda x, n: cu.twice(1, n)(x, jk.out(x)), jnp.ones(1), n=[1, 2048]).best
+            {'n': 1}
+        """
         return dict(min(self.results, key=_rank).config)
 
     def __repr__(self) -> str:

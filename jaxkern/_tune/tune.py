@@ -30,17 +30,27 @@ def tune(
 ) -> Tuning:
     """Times `fn(*args, **config)` under `jit` for every combination of `choices`.
 
-    Times are remembered on disk, and nothing else changes: pass `**tuning.best` to `fn`.
+    Times are remembered on disk, and nothing else changes: pass `**tuning.best` to `fn`. A
+    configuration that raises or gives a wrong answer is recorded and skipped.
 
     Args:
         fn: Any function that JAX can trace. Several threads call it at once.
-        args: Concrete arrays, or pytrees of them. Other values reach `fn` as they are.
+        *args: Concrete arrays, or pytrees of them. Other values reach `fn` as they are.
         where: Only configurations for which `where(**config)` holds are tried.
         expected: What `fn` should return, within the tolerance of its dtype.
-        choices: The values to try for each keyword of `fn`.
+        **choices: The values to try for each keyword of `fn`.
 
     Raises:
+        ArgumentError: If an argument is traced, a choice is no list, or nothing is left to try.
         Error: If every configuration fails to compile, to launch or to give `expected`.
+
+    Example:
+        >>> cu = jk.Module("__global__ void twice(const float* x, float* y) { *y = 2 * *x; }")
+        >>> def twice(x, block):
+        ...     return cu.twice(1, block)(x, jk.out(x))
+        >>> tuning = jk.tune(twice, jnp.ones(1), block=[1, 2048], expected=jnp.full(1, 2.0))
+        >>> print(twice(jnp.ones(1), **tuning.best))
+        [2.]
     """
     if not callable(fn):
         raise ArgumentError(f"jk.tune takes the function to time first, but got {fn!r}.")

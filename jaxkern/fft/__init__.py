@@ -1,4 +1,12 @@
-"""Fourier transforms as in `jax.numpy.fft`, with CUDA callbacks fused into cuFFT."""
+"""Fourier transforms as in `jax.numpy.fft`, with CUDA callbacks fused into cuFFT.
+
+A `Load` computes each element of the input, and a `Store` receives each element of the result.
+
+Example:
+    >>> cu = jk.Module("__device__ float ramp(size_t i, float slope) { return slope * i; }")
+    >>> print(jk.fft.rfft(jk.fft.Load(cu.ramp, 2.0, shape=4)).real)
+    [12. -4. -4.]
+"""
 
 from jaxkern.fft._api import fft as fft
 from jaxkern.fft._api import fftn as fftn

@@ -29,12 +29,24 @@ class Request:
 
 
 class Load(Request):
-    """Stands in for an input array of `shape`, whose element `i` is `function(i, *args)`.
+    """Stands in for the input of a transform, whose element `i` is `function(i, *args)`.
 
-    `i` is the row-major index within one example. `shape` defaults to that of the first array
-    among the arguments. The function may run more than once for an element, so it must be pure.
+    `i` is the row-major index within one example. The function may run more than once for an
+    element, so it must be pure.
 
-    A callback with cuFFT's four parameters takes its `dataIn`, then optionally its `callerInfo`.
+    Args:
+        function: A `__device__` function, `T f(size_t i, ...)`. One with cuFFT's four parameters
+            takes its `dataIn`, then optionally its `callerInfo`.
+        *args, **kwargs: Its further arguments, as for a launch. None is an output.
+        shape: That of the input. By default it is that of the first array among the arguments.
+
+    Raises:
+        ArgumentError: If `function` is no `__device__` function. The transform checks the rest.
+
+    Example:
+        >>> cu = jk.Module("__device__ float ramp(size_t i, float slope) { return slope * i; }")
+        >>> print(jk.fft.rfft(jk.fft.Load(cu.ramp, 2.0, shape=4)).real)
+        [12. -4. -4.]
     """
 
     __module__ = "jaxkern.fft"
@@ -47,12 +59,24 @@ class Load(Request):
 
 
 class Store(Request):
-    """Receives each normalised element of the result, as `function(i, value, *args)`.
+    """Receives each normalised element of a transform's result, as `function(i, value, *args)`.
 
-    The transform then returns the outputs among `args`, as a launch does.
+    It runs once for each element, in no fixed order. The transform then returns the outputs among
+    the arguments, as a launch does.
 
-    A callback with cuFFT's five parameters takes its `dataOut`, which defaults to the usual
-    result, then optionally its `callerInfo`.
+    Args:
+        function: A `__device__` function, `void f(size_t i, T value, ...)`. One with cuFFT's five
+            parameters takes its `dataOut`, which defaults to the usual result, then optionally
+            its `callerInfo`.
+        *args, **kwargs: Its further arguments, as for a launch.
+
+    Raises:
+        ArgumentError: If `function` is no `__device__` function. The transform checks the rest.
+
+    Example:
+        >>> cu = jk.Module("__device__ void real(size_t i, float2 v, float* y) { y[i] = v.x; }")
+        >>> print(jk.fft.rfft(jnp.arange(4.0), store=jk.fft.Store(cu.real, jk.out(3))))
+        [ 6. -2. -2.]
     """
 
     __module__ = "jaxkern.fft"
