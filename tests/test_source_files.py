@@ -52,6 +52,18 @@ def test_a_file_gives_the_same_kernel_however_it_was_saved(data, tmp_path):
     assert values(jk.Module.from_file(str(folder / "main.cu")).k) == [13]
 
 
+def test_a_character_that_ends_in_a_backslashs_byte_hides_no_line(tmp_path):
+    comments = [("shift_jis", text) for text in ("表", "機能", "ソ")]
+    comments += [("big5", text) for text in ("功", "許", "成功")] + [("gbk", "錦")]
+    for index, (encoding, comment) in enumerate(comments):
+        assert comment.encode(encoding).endswith(b"\\")
+        (tmp_path / f"{index}.h").write_text(f"// {comment}\n+ 1\n", encoding)
+    (tmp_path / "meant.h").write_text("// 表\\\n+ 100\n", "utf-8")
+    terms = "".join(f'#include "{path.name}"\n' for path in tmp_path.iterdir())
+    cu = jk.Module(f"constexpr int n = 0\n{terms};", include_dirs=[tmp_path])
+    assert cu.evaluate("n") == len(comments)
+
+
 def test_a_string_may_have_a_mark_and_windows_line_ends():
     assert values(jk.Module(saved("utf-8-sig", "\r\n").decode()).k) == [13]
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import bisect
 import functools
+import json
 import os
 import re
 import threading
@@ -23,13 +24,6 @@ MAX_SOURCE_BYTES = 64 << 20
 """For a source and its own headers together."""
 
 MAX_INCLUDE_DEPTH = 200
-
-# Only comments hold anything but ASCII. In the last three a character may end in a backslash's
-# byte, which would continue its comment. Any other encoding loses nothing by being read as UTF-8.
-_ENCODINGS = (
-    *("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"),
-    *("utf-32", "utf-32-le", "utf-32-be", "cp932", "gb18030", "big5"),
-)
 
 INLINE_NAME = "source.cu"
 # Unless they are beside their includer, these and the standard headers are not the source's own.
@@ -66,13 +60,12 @@ def check_size(size: int, what: str) -> None:
 
 
 def decode(data: bytes) -> str:
-    """The text of a file, however it was saved."""
-    import chardet
+    """The text of a file in any form of Unicode. Of other encodings, the ASCII is kept.
 
-    found = chardet.detect(
-        data, max_bytes=MAX_SOURCE_BYTES, include_encodings=_ENCODINGS, no_match_encoding="utf-8"
-    )
-    return data.decode(found["encoding"] or "utf-8", "replace")
+    Like JSON, C++ and PTX start with ASCII, whose first four bytes tell those forms apart for sure.
+    Only comments hold anything else, so the encodings that take statistics need not be told apart.
+    """
+    return data.decode(json.detect_encoding(data), "replace")
 
 
 def with_unix_lines(text: str) -> str:
@@ -86,6 +79,9 @@ def normalize(text: str) -> str:
     """`text` with Unix line ends, a final newline, and no marks that would end it early."""
     text = with_unix_lines(text)
     text = text.rstrip("\x1a\0").replace("\0", "\\000")  # As a "\0" in a Python string meant.
+    if "\ufffd" in text:
+        # A CJK character may end in a backslash's byte, and its comment would take the next line.
+        text = re.sub(r"\\(?<=[^\0-\x7f]\\)(?=[ \t]*+\n)", "", text)
     if not text.isascii():
         text = text.replace("\ufeff", "").replace("\xa0", " ").encode(errors="replace").decode()
     return text if text.endswith("\n") else text + "\n"
