@@ -99,7 +99,7 @@ def _eagerly(
 def _check_numbers(static: Any, results: Sequence[jax.Array], nans: bool, infs: bool) -> None:
     """What `jax.debug_nans` and `jax.debug_infs` ask for. Scratch may hold anything."""
     buffers = [static.binding.buffers[i] for i in static.binding.results]
-    tests = {"nan": (nans, np.isnan), "inf": (infs, np.isinf)}
+    tests: dict[str, tuple[bool, np.ufunc]] = {"nan": (nans, np.isnan), "inf": (infs, np.isinf)}
     for buffer, result in zip(buffers, results, strict=True):
         if buffer.role is Role.OUTPUT and jnp.issubdtype(result.dtype, jnp.inexact):
             parts = [np.asarray(shard.data) for shard in result.addressable_shards]

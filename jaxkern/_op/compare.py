@@ -121,7 +121,7 @@ def slopes(function: Callable[[float], list[np.ndarray]], epsilon: float) -> lis
 
     These finite differences know their own error, so that kinks and rounding raise no false alarm.
     """
-    steps = np.array([h for h in 4.0 ** -np.arange(1, 16) if h >= 2 * epsilon] or [0.25])
+    steps = np.array([4.0**-n for n in range(1, 16) if 4.0**-n >= 2 * epsilon] or [0.25])
     centres = function(0.0)
     above = zip(*(function(step) for step in steps), strict=True)
     below = zip(*(function(-step) for step in steps), strict=True)

@@ -228,7 +228,7 @@ def sparse_product(rng):
     starts = np.sort(integers(rng, 21, low=0, high=401))
     columns, values = integers(rng, 401, dtype=np.uint8), integers(rng, 401, dtype=np.int8)
     x = integers(rng, 256)
-    totals = np.cumsum(np.append(0, values * x[columns]))
+    totals = np.cumsum(np.append(np.int64(0), values * x[columns]))
     return [starts, columns, values, x, Out(np.int32(np.diff(totals[starts])))]
 
 
