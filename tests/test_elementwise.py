@@ -110,6 +110,7 @@ def test_integers_become_floats_only_for_a_template_that_needs_them():
     assert_trees_close(axpy(1, numbers, 1), numbers + 1, 0)
     for body, dtype in [
         ("std::sqrt(x)", np.float32),
+        ("pow(x, 2)", np.float32),
         ("max(abs(x), 2) / 2", np.int32),
         ("__popc(x)", np.int32),
     ]:

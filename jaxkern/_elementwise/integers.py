@@ -20,7 +20,7 @@ _FUNCTIONS = {  # by their results. Each also stands for its twin with the suffi
         cyl_bessel_i1 fabs hypot rhypot norm3d rnorm3d norm4d rnorm4d fmod remainder copysign
         nextafter fdim fmin fmax fma ldexp scalbn frexp modf fdivide __exp __exp10 __log __log2
         __log10 __sin __cos __sincos __tan __tanh __pow __saturate __fdivide __frcp_rn __fsqrt_rn
-        __frsqrt_rn __fadd_rn __fsub_rn __fmul_rn __fdiv_rn __fmaf_rn""",
+        __frsqrt_rn __fadd_rn __fsub_rn __fmul_rn __fdiv_rn __fmaf_rn __jk_pow""",
     "float": "floor ceil trunc round rint nearbyint logb",
     "int": """isnan isinf isfinite signbit ilogb lrint llrint lround llround __float2int_rn
         __float2int_rz __float2int_rd __float2int_ru""",

@@ -102,12 +102,13 @@ __JK_COMPARISON(>=)
 }  // namespace __jk_strict
 
 // One of CUDA's math functions, as `sin`, `std::sin` and `cuda::std::sin`. It takes any arguments,
-// so that a function of the user's own with the same name is chosen first.
+// so that a function of the user's own with the same name is chosen first. The parentheses keep the
+// macro `pow` from renaming it.
 #define __JK_FUNCTION(_name, _needs_float, ...)                                                \
   namespace __jk_math {                                                                        \
   using namespace __jk_strict;                                                                 \
   template <class... _Ts, typename _When<(_is_strict<_Ts> || ...)>::_Type = 0>                 \
-  __device__ __VA_ARGS__ _name(_Ts...) {                                                       \
+  __device__ __VA_ARGS__ (_name)(_Ts...) {                                                     \
     static_assert(!_needs_float || _is_float<_Real> || !sizeof...(_Ts), "it needs a float T"); \
     return {};                                                                                 \
   }                                                                                            \
