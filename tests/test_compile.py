@@ -5,7 +5,7 @@ import concurrent.futures
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from source_support import compute, declared, values
+from source_support import compute, declared, values, write
 
 import jaxkern as jk
 
@@ -167,6 +167,39 @@ def test_struct_layouts_come_from_the_compiler():
     params = {"tag": 1, "hidden": 2, "row_count": 3, "packed": {"b": 4}, "real": 6.0, "h": 8.0}
     params |= {"grid": [[0, 0], [5, 0]], "mode": 200, "flags": np.array([False, True])}
     assert cu.k(1, 1)(params, jk.out((9,))).tolist() == [1, 2, 3, 4, 5, 6, 200, 8, 1]
+
+
+def test_a_librarys_vectors_are_checked_like_any_struct(tmp_path):
+    library = """
+        namespace lib {
+        template <class T> struct vec2 { union { T x, r; }; union { T y, g; }; };
+        struct quat { float w, x, y, z; };
+        struct tagged { float x, y; int tag; };
+        struct mixed { float x; int y; };
+        struct shared : virtual vec2<float> { int z : 3; };
+        }"""
+    write(tmp_path, {"lib/vec.h": library + "\n//" + " " * 300_000})  # Only large ones are skimmed.
+    cu = jk.Module(
+        """#include <lib/vec.h>
+        #ifdef WIDTH
+        #define w WIDTH
+        #endif
+        template <class V> __global__ void second(const V* v, float* out) { *out = v[1].y; }""",
+        include_dirs=[tmp_path],
+    )
+
+    def second(ctype, array, **macros):
+        return cu.define(**macros).second[f"lib::{ctype}"](1, 1)(array, jk.out(1)).item()
+
+    floats = np.arange(8, dtype=np.float32)
+    assert second("vec2<float>", floats) == second("vec2<float>", floats, WIDTH=1) == 3
+    with pytest.warns(match="holds only float"):
+        second("vec2<float>", floats.view(np.int32))
+    assert second("quat", floats.view([(lane, "f4") for lane in "xyzw"])) == 5
+    tagged = np.array([(1, 2, 3), (4, 5, 6)], [("tag", "i4"), ("x", "f4"), ("y", "f4")])
+    assert second("tagged", tagged) == 6
+    assert second("mixed", np.arange(4, dtype=np.int32)) == 3  # A warning would be an error.
+    assert declared(cu.second["lib::shared"]) == "const lib::shared* v, float* out"
 
 
 TEMPLATES = jk.Module(r"""

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from jaxkern._arch import INTERPRETER_ARCH
-from jaxkern._compile import probe, signature, storage
+from jaxkern._compile import lanes, probe, signature, storage
 from jaxkern._compile.base import Compiled
 from jaxkern._compile.diagnostics import Diagnostic
 from jaxkern._compile.program import DIFFERENCE, SourceProgram, errors_in, is_in_request
@@ -32,7 +32,8 @@ def kernel(
 
     `variables` maps the names that the caller knows variables by to their qualified names.
     """
-    program = SourceProgram(source, arch, " ".join((expression, *variables.values())))
+    epilogue = f'#include "{lanes.HEADER}"\n' if lanes.is_worth_asking(source.scan(arch)) else ""
+    program = SourceProgram(source, arch, " ".join((expression, *variables.values())), epilogue)
 
     def make() -> bytes:
         return storage.dumps(_build(program, name, expression, variables))
@@ -79,17 +80,23 @@ def _build(
     is_virtual = program.arch.startswith("compute")
     outputs = ["PTX"] if is_virtual else ["PTX", "CUBIN"]
     extra = [q for name in variables.values() for q in (f"&{name}", probe.variable_type(name))]
-    target, result = _run_for_kernel(
-        program, expression, lambda own: [own, probe.function_types(own), *extra], outputs
-    )
-    symbol, types, *answers = result.names
+    asks_for_lanes = lanes.HEADER in program.epilogue
+
+    def questions(own: str) -> list[str]:
+        last = [lanes.question(own)] if asks_for_lanes else []
+        return [own, probe.function_types(own), *extra, *last]
+
+    target, result = _run_for_kernel(program, expression, questions, outputs)
+    symbol, described, *answers = result.names
+    types = probe.read_types(described)[1:]
+    known = lanes.parameters(program.scan, name, types, answers.pop()) if asks_for_lanes else None
     ptx, sources = _relocated(program, probe.strip(result.ptx))
     check_defined(program, ptx, {target: symbol}, filled=answers[::2])
     return Compiled(
         name=expression,
         symbol=symbol,
         arch=program.arch,
-        signature=signature.parameters(program, name, target, probe.read_types(types)[1:]),
+        signature=known or signature.parameters(program, name, target, types),
         ptx=ptx,
         cubin=result.outputs.get("CUBIN"),
         log=program.log(result),

@@ -8,7 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
-from jaxkern._compile import diagnostics, probe
+from jaxkern._compile import diagnostics, lanes, probe
 from jaxkern._compile.aids import AIDS, ALL_BUILT_INS, MORE_MATH, UNMARKED_CODE, Aid
 from jaxkern._compile.diagnostics import Diagnostic, Teller
 from jaxkern._compile.source import Source, configures_headers
@@ -246,7 +246,11 @@ class SourceProgram:
         headers.update(standins.closure([main, *headers.values()]))
         if self._has_long_int64 and (prelude.headers or self.scan.stream.foreign):
             headers = _linux_headers() | headers
-        options = [*self._options(outputs), *options]
+        if heavy and not options and [*outputs] == ["PTX"]:
+            # An unwanted cubin costs less than precompiling again, for the virtual target.
+            options = self._options(["PTX", "CUBIN"])
+        else:
+            options = [*self._options(outputs), *options]
         options += ["--minimal"] * (ALL_BUILT_INS not in self._aids and not heavy)
         if tile.is_used(self.scan):
             tile_options, tile_headers = tile.support()
@@ -417,4 +421,5 @@ def errors_in(log: str) -> list[Diagnostic]:
 
 def is_in_request(error: Diagnostic) -> bool:
     """Whether an error is in what we appended to the source."""
-    return error.file in ("__nv_name_map", standins.FOLDER + "probe.h", nvrtc.MAIN_NAME)
+    ours = ("__nv_name_map", standins.FOLDER + "probe.h", lanes.HEADER, nvrtc.MAIN_NAME)
+    return error.file in ours

@@ -64,7 +64,8 @@ def entry_name(label: str, kind: str, *facts: object) -> str:
     for fact in facts:
         text = fact if isinstance(fact, str | bytes) else repr(fact)
         data = text if isinstance(text, bytes) else text.encode(errors="backslashreplace")
-        digest.update(b"%s %d:%b" % (type(fact).__name__.encode(), len(data), data))
+        digest.update(b"%s %d:" % (type(fact).__name__.encode(), len(data)))
+        digest.update(data)
     label = re.sub(r"[^\w.-]+", "_", label, flags=re.ASCII).strip("_.-") or "entry"
     label = label if len(label) <= 120 else f"{label[:100]}..{label[-18:]}"
     return f"{label}-{digest.hexdigest()[:32]}.{kind}"
