@@ -7,6 +7,9 @@ output once.
 
 The backward recurrence and the forward RMS norm have a target against that copy alone. They run at
 its speed, as does XLA's RMS norm, so no kernel could gain more on their rivals.
+
+The particles, the wave and the hash grid have no backward kernel. Their gradients are derived, and
+race JAX's own of their references. Those that scan run with 1, 8 and 32 steps unrolled.
 """
 
 from __future__ import annotations
@@ -21,20 +24,33 @@ import jax.numpy as jnp
 from jax.experimental import sparse
 
 from benchmarks.harness import Row, copy_bandwidth, race
-from examples import farthest_points, histogram, recurrence, rms_norm, spiking
+from examples import (
+    farthest_points,
+    hash_grid,
+    histogram,
+    langevin,
+    recurrence,
+    rms_norm,
+    spiking,
+    wave_equation,
+)
 
 NEEDS = "gpu"
 
 Function = Callable[..., Any]
 
+_UNROLLS = 1, 8, 32
+
 
 def run() -> Iterator[Row]:
     for rows in (_recurrence, _histogram, _farthest_points, _spiking, _rms_norm):
         yield from rows()
+    for rows in (_langevin, _wave, _hash_grid):
+        yield from rows()
 
 
 def workloads() -> Iterator[tuple[str, Function, Any]]:
-    """Each example with its arguments, for the benchmarks that run them under an option."""
+    """Examples with their arguments, for the benchmarks that run them under an option."""
 
     def with_gradient(function: Function) -> Function:
         return jax.value_and_grad(lambda *args: function(*args).sum(dtype=jnp.float32))
@@ -156,6 +172,55 @@ def _rms_norm(shape: tuple[int, ...] = (32768, 4096)) -> Iterator[Row]:
         ours, plain = _race(args, *functions, tolerance=2**-8)
         yield _against_copy(f"{name}, {part}", ours, arrays * x.nbytes, 0.85)
         yield Row(f"{name}, {part}", ours, "XLA", plain, None if part == "forward" else 1)
+
+
+def _langevin(n: int = 2**20, steps: int = 256) -> Iterator[Row]:
+    def bound(diffuse: Function, **more: int) -> Function:
+        return lambda temperature, key, x: diffuse(key, x, temperature, steps, **more)
+
+    args = jnp.float32(0.3), jax.random.key(0), 4 * _uniform(1, (n,))[0] - 2
+    rivals = [bound(langevin.reference, unroll=unroll) for unroll in _UNROLLS]
+    name = f"Random walks of {n:,} particles, {steps} steps"
+    yield from _with_derived(name, args, bound(langevin.diffuse), "`lax.scan`", rivals)
+
+
+def _wave(plucks: int = 264, cells: int = 1024, steps: int = 1000) -> Iterator[Row]:
+    def bound(ring: Function, **more: int) -> Function:
+        return jax.vmap(functools.partial(ring, steps=steps, **more), (None, 0))
+
+    noise, shapes = _uniform(2, (plucks, cells))
+    args = 0.6 + 0.2 * noise[0], shapes - 0.5
+    rivals = [bound(wave_equation.reference, unroll=unroll) for unroll in _UNROLLS]
+    name = f"Wave equation, {plucks} x {cells} cells by `vmap`, {steps} steps"
+    yield from _with_derived(name, args, bound(wave_equation.ring), "`lax.scan`", rivals)
+
+
+def _hash_grid(n: int = 2**20, levels: int = 16, rows: int = 2**19) -> Iterator[Row]:
+    def bound(encode: Function) -> Function:
+        return lambda tables, points, scales: encode(points, tables, scales)
+
+    scales = jnp.round(jnp.geomspace(16, 2048, levels))
+    args = _uniform(1, (levels, rows, 2))[0] - 0.5, _uniform(1, (n, 3))[0], scales
+    name = f"Hash grid, {n:,} points in 3-D, {levels} levels of {rows:,} rows"
+    ours, plain = bound(hash_grid.encode), bound(hash_grid.reference)
+    yield from _with_derived(name, args, ours, "XLA", [plain])
+
+
+def _with_derived(
+    name: str, args: Any, ours: Function, rival: str, forms: list[Function]
+) -> Iterator[Row]:
+    """The value, and then with it the gradient of its squares in the first argument."""
+
+    def with_gradient(function: Function) -> Function:
+        return jax.value_and_grad(lambda *args: jnp.mean(function(*args) ** 2))
+
+    for part, wrap in (("forward", lambda f: f), ("with its derived gradient", with_gradient)):
+        calls = _compile(*((wrap(function), args) for function in (ours, *forms)))
+        for call in calls[1:]:
+            # A fused multiply-add moves a point within a fine cell, and long paths drift apart.
+            require_close(calls[0](), call(), 1e-3)
+        own, *others = race(*calls, rounds=5)
+        yield Row(f"{name}, {part}", own, rival, min(others))
 
 
 @functools.partial(jax.jit, static_argnums=(0, 1))

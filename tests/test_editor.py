@@ -1,5 +1,6 @@
 """What a type checker sees of modules and kernels, and what a notebook shows of them."""
 
+import contextlib
 import re
 from pathlib import Path
 from types import SimpleNamespace
@@ -49,19 +50,19 @@ def programs():
         yield f"page_{page.stem.replace('-', '_')}", "".join(blocks)
 
 
-@pytest.fixture(scope="module")
-def type_errors(tmp_path_factory):
+def type_errors(folder):
     """The lines that mypy rejects in each program, and in its twin to which `jk` is `Any`."""
     api = pytest.importorskip("mypy.api")
-    folder, texts = tmp_path_factory.mktemp("typed"), {"typed": TYPED}
+    texts = {"typed": TYPED}
     for name, text in programs():
         blind = text.replace("import jaxkern as jk", "import typing; jk: typing.Any")
         texts |= {name: text, f"{name}_blind": blind}
     for name, text in texts.items():
         settings = "# mypy: allow-untyped-defs, check-untyped-defs, ignore-missing-imports"
         (folder / f"{name}.py").write_text(f"{text}\n{settings}\n")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.chdir(ROOT)  # With the settings of `make lint`, its cache spares reading JAX again.
+    with contextlib.chdir(
+        ROOT
+    ):  # With the settings of `make lint`, its cache spares reading JAX again.
         report, crash, status = api.run([str(folder)])
     assert status < 2, report + crash
     errors = {name: {} for name in texts}
@@ -70,17 +71,15 @@ def type_errors(tmp_path_factory):
     return errors
 
 
-def test_a_type_checker_sees_kernels_launches_and_their_results(type_errors):
+def test_a_type_checker_finds_misused_kernels_and_no_fault_in_the_manual_or_examples(tmp_path):
+    errors = type_errors(tmp_path)
     wrong = {line for line in TYPED.splitlines() if line.endswith("# wrong")}
-    assert set(type_errors["typed"]) == wrong, type_errors["typed"]
-
-
-def test_jaxkern_s_types_add_no_error_to_the_manual_and_the_examples(type_errors):
+    assert set(errors["typed"]) == wrong, errors["typed"]
     added = [
         f"{name}: {line.strip()}: {message}"
         for name, _ in programs()
-        for line, message in type_errors[name].items()
-        if line not in type_errors[f"{name}_blind"]
+        for line, message in errors[name].items()
+        if line not in errors[f"{name}_blind"]
     ]
     assert not added, "\n".join(added)
 

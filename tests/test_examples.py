@@ -1,12 +1,25 @@
 """The example kernels against NumPy, at the sizes and values where kernels go wrong."""
 
+import functools
+import itertools
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from support import normal
 
-from examples import farthest_points, histogram, recurrence, rms_norm, spiking
+from examples import (
+    farthest_points,
+    hash_grid,
+    histogram,
+    langevin,
+    recurrence,
+    rms_norm,
+    spiking,
+    wave_equation,
+)
 
 
 def with_cotangents(function):
@@ -38,6 +51,8 @@ def looped(function, *args):
         (farthest_points, "three clouds"),
         (spiking, "of neurons spike"),
         (rms_norm, "first values"),
+        (langevin, "in the other well"),
+        (hash_grid, "  99  0.0"),
     ],
 )
 def test_each_example_runs_and_agrees_with_its_reference(example, says, capsys):
@@ -223,6 +238,94 @@ def test_rms_norm_takes_eps_and_rows_of_zeros_under_vmap():
     assert_close(found, looped(lambda x, dy: rms_norm_in_numpy(x, weight, dy, 0.5), x, dy), 2**-8)
 
 
+@functools.cache  # XLA is slow to compile JAX's generator, and would do so for each plan.
+def keys_and_noise():
+    """A key for each of three examples and two rounds, and what JAX draws in their three steps."""
+    words = np.random.default_rng(0).integers(2**32, size=(6, 2), dtype=np.uint32)
+    steps = [key for pair in words for key in jax.random.split(jax.random.wrap_key_data(pair), 3)]
+    noise = np.array([jax.random.normal(key, (7, 43)) for key in steps])
+    return jax.random.wrap_key_data(words.reshape(3, 2, 2)), noise.reshape(3, 2, 3, 7, 43)
+
+
+def diffuse_in_numpy(noise, x, temperature, g):
+    """The ends of all rounds, and the cotangents of the start and of the temperature."""
+    kick, ends, dx, dtemperature = np.sqrt(2 * langevin.DT * temperature), [], 0, 0
+    by_start, by_kick = 1, 0
+    for steps, cotangent in zip(noise.astype(float), g, strict=True):
+        for number in steps:
+            slope = 1 + langevin.DT * (1 - 3 * x**2)
+            x = x + langevin.DT * (x - x**3) + kick * number
+            by_start, by_kick = slope * by_start, slope * by_kick + number
+        ends.append(x)
+        dx += cotangent * by_start
+        dtemperature += np.sum(cotangent * by_kick) * langevin.DT / kick
+    return np.stack(ends), dx, dtemperature
+
+
+def test_a_kernel_draws_jax_s_own_numbers_under_vmap_scan_and_grad(both_plans):
+    def rounds(keys, x, temperature, g):
+        def scanned(x, temperature):
+            return jax.lax.scan(lambda x, k: (langevin.diffuse(k, x, temperature, 3),) * 2, x, keys)
+
+        return with_cotangents(lambda *args: scanned(*args)[1])(x, temperature, g)
+
+    keys, noise = keys_and_noise()
+    x, temperatures, g = normal(7, 43), np.float32([0.1, 0.4, 2]), normal(3, 2, 7, 43)
+    found = jax.jit(jax.vmap(rounds, (0, None, 0, 0)))(keys, x, temperatures, g)
+    assert_close(found, looped(diffuse_in_numpy, noise, [x] * 3, temperatures, g), 1e-4)
+
+
+def ring_in_numpy(speed, pluck, g):
+    """What the sensors hear, and the cotangents by complex steps, which lose no digits."""
+    cells = len(speed)
+    nudges = 1e-30j * np.eye(2 * cells)
+    speed, u, velocity, heard = speed + nudges[:, :cells], pluck + nudges[:, cells:], 0, []
+    for _ in g:
+        velocity += speed**2 * np.diff(u, 2, prepend=0, append=0)
+        u = u + velocity
+        heard.append(u[:, :: wave_equation.SPACING])
+    slopes = np.einsum("tns,ts->n", np.imag(heard), g) * 1e30
+    return np.real(heard)[:, 0], slopes[:cells], slopes[cells:]
+
+
+def test_the_wave_and_its_gradients_are_right_through_the_barriers_under_vmap(both_plans):
+    # The string ends within a warp, and between two sensors.
+    speed, plucks, g = 0.6 + 0.3 * np.tanh(normal(45)), normal(3, 45), normal(3, 25, 3)
+    batch = jax.vmap(lambda speed, pluck: wave_equation.ring(speed, pluck, 25), (None, 0))
+    heard, dspeed, dplucks = looped(ring_in_numpy, [speed] * 3, plucks, g)
+    found = jax.jit(with_cotangents(batch))(speed, plucks, g)
+    assert_close(found, (heard, dspeed.sum(axis=0), dplucks), 1e-4)
+
+
+def test_the_wave_example_finds_the_speeds_and_plots_them(tmp_path, capsys):
+    wave_equation.main(str(tmp_path / "wave.png"))
+    assert float(re.search(r"within (\S+),", capsys.readouterr().out)[1]) < 0.02
+    assert (tmp_path / "wave.png").read_bytes().startswith(b"\x89PNG")
+
+
+def encode_in_numpy(points, tables, scales, g):
+    features, dpoints, dtables = (np.zeros(x.shape) for x in (g, points, tables))
+    for level, corner in itertools.product(range(len(scales)), np.ndindex(2, 2, 2)):
+        cell, within = np.divmod(points.astype(float) * scales[level], 1)
+        hashes = np.bitwise_xor.reduce((cell.astype(int) + corner) * hash_grid.PRIMES, axis=1)
+        rows, parts = hashes % tables.shape[1], np.where(corner, within, 1 - within)
+        weight = parts.prod(axis=1, keepdims=True)
+        features[:, level] += weight * tables[level, rows]
+        np.add.at(dtables[level], rows, weight * g[:, level])
+        slopes = np.where(corner, 1, -1) * np.roll(parts, 1, axis=1) * np.roll(parts, 2, axis=1)
+        dpoints += scales[level] * slopes * (tables[level, rows] * g[:, level]).sum(1)[:, None]
+    return features, dpoints, dtables
+
+
+def test_the_hash_grid_and_its_gradients_are_right_where_most_cells_collide(both_plans):
+    clouds, tables, g = normal(2, 300, 3), normal(3, 16, 2), normal(2, 300, 3, 2)
+    clouds[0, :20], scales = np.round(clouds[0, :20]), np.float32([1, 2.5, 8])  # on cells' edges
+    batch = jax.vmap(lambda points, tables: hash_grid.encode(points, tables, scales), (0, None))
+    features, dclouds, dtables = looped(encode_in_numpy, clouds, [tables] * 2, [scales] * 2, g)
+    found = jax.jit(with_cotangents(batch))(clouds, tables, g)
+    assert_close(found, (features, dclouds, dtables.sum(axis=0)), 1e-4)
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -231,6 +334,12 @@ def test_rms_norm_takes_eps_and_rows_of_zeros_under_vmap():
         (lambda: farthest_points.farthest_points(normal(0, 3), 4), "n > 0"),
         (lambda: spiking.deliver(normal(5), *ragged_network(4)), "5 neurons need 6 row starts"),
         (lambda: rms_norm.rms_norm(normal(2, 8), normal(8)), r"bfloat16.*got float32\[2, 8\]"),
+        (lambda: langevin.diffuse(jax.random.key(0, impl="rbg"), normal(2), 1, 1), "got rbg"),
+        (lambda: wave_equation.ring(normal(8), normal(7), 1), r"got \(8,\), \(7,\)"),
+        (lambda: wave_equation.ring(normal(1025), normal(1025), 1), "1 to 1024 cells"),
+        (lambda: hash_grid.encode(normal(5, 4), normal(1, 8, 2), normal(1)), "1 to 3"),
+        (lambda: hash_grid.encode(normal(5, 2), normal(1, 6, 2), normal(1)), "power of two"),
+        (lambda: hash_grid.encode(normal(5, 2), normal(1, 8, 2), normal(3)), r"be \[3, "),
     ],
 )
 def test_examples_refuse_arrays_that_their_kernels_would_misread(call, message):
