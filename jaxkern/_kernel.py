@@ -337,8 +337,8 @@ class Kernel:
                 is needed only where data decides a loop's length, and that passes the default.
 
         Raises:
-            LaunchError: If a size is not an int that the target allows, or there is not exactly
-                one of `grid` and `threads`.
+            LaunchError: If a size is no int, or there is not exactly one of `grid` and `threads`.
+                From the launch, if a size is more than the target allows.
             ArgumentError: From the launch, if an argument or a symbol does not fit its type.
             CompileError: From the launch, if the kernel does not compile.
 

@@ -66,8 +66,10 @@ def type_errors(folder):
         report, crash, status = api.run([str(folder)])
     assert status < 2, report + crash
     errors = {name: {} for name in texts}
-    for name, line, message in re.findall(rf"{folder.name}/(\w+)\.py:(\d+): error: (.*)", report):
-        errors[name][texts[name].splitlines()[int(line) - 1]] = message
+    # A cached error keeps the folder of an earlier run. Those of the package are for `make lint`.
+    for name, line, message in re.findall(r"/(\w+)\.py:(\d+): error: (.*)", report):
+        if name in texts:
+            errors[name][texts[name].splitlines()[int(line) - 1]] = message
     return errors
 
 
