@@ -1,6 +1,7 @@
 """Finding kernels, their signatures and templates, constants, macros and options."""
 
 import concurrent.futures
+import re
 
 import jax.numpy as jnp
 import numpy as np
@@ -9,6 +10,7 @@ from source_support import compute, declared, values, write
 
 import jaxkern as jk
 
+LARGE = "\n//" + " " * 300_000  # Of a library this large, only the directives are read at first.
 NAMED = jk.Module(r"""
 extern "C" __global__ void plain(int* out) { *out = 1; }
 extern "C" { __global__ void in_block(int* out) { *out = 2; } }
@@ -178,7 +180,7 @@ def test_a_librarys_vectors_are_checked_like_any_struct(tmp_path):
         struct mixed { float x; int y; };
         struct shared : virtual vec2<float> { int z : 3; };
         }"""
-    write(tmp_path, {"lib/vec.h": library + "\n//" + " " * 300_000})  # Only large ones are skimmed.
+    write(tmp_path, {"lib/vec.h": library + LARGE})
     cu = jk.Module(
         """#include <lib/vec.h>
         #ifdef WIDTH
@@ -413,6 +415,41 @@ def test_flags_that_change_the_code_take_effect():
 def test_an_unknown_flag_is_an_error(option, message):
     with pytest.raises(jk.CompileError, match=message):
         compute(["1"], options=[option])
+
+
+@pytest.mark.parametrize(
+    ("body", "target"),
+    [
+        ("__threadfence_cluster();", "sm_90a"),
+        ("__isCtaShared(x);", "sm_90a"),
+        ("lib::newest();", "sm_100a"),
+        ("\n#if !LIB_IS_NEW\n#error too old\n#endif\n", "sm_90a"),
+        ("__syncthread();", None),
+        ("lib::newets();", None),
+    ],
+)
+def test_a_newer_target_is_named_only_where_it_helps(body, target, tmp_path):
+    library = """
+        #if __CUDA_ARCH__ >= 900
+        #define LIB_IS_NEW 1
+        #endif
+        namespace lib {
+        #if __CUDA_ARCH__ >= 1000
+        __device__ void newest() {}
+        #endif
+        }"""
+    write(tmp_path, {"lib/arch.h": library + LARGE})
+    text = f"#include <lib/arch.h>\n__global__ void k(int* x) {{ {body} }}"
+    with jk.options(arch="compute_80"), pytest.raises(jk.CompileError) as error:
+        jk.Module(text, include_dirs=[tmp_path]).k.ptx  # noqa: B018
+    assert re.findall(r"It compiles for (\w+)", str(error.value)) == ([target] if target else [])
+
+
+def test_a_failed_assertion_shows_the_call_that_led_to_it():
+    cu = jk.Module("""template <int N> __device__ void f() { static_assert(N < 2); }
+        __global__ void k() { f<3>(); }""")
+    with pytest.raises(jk.CompileError, match=r"(?s)static assertion.*N=3.* at .*line 2"):
+        cu.k.ptx  # noqa: B018
 
 
 def test_threads_compile_side_by_side():

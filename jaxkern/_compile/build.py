@@ -21,8 +21,10 @@ from jaxkern._types import CType, DeviceVariable, Kind, Parameter
 _UNOPTIMISED = ("--device-debug", "--Ofast-compile", "--dopt")
 _UNTYPED = CType("void", Kind.VOID)
 _NEWER_TARGETS = ("90a", "100a")
-# Complaints about what only a newer target has mention one of these.
-_NEWER_FEATURES = r"(?i)cluster|sm_?\d\d|compute_\d\d|ptx|barrier|atomic|cuda::|\b__[a-z]\w+\" is\b"
+# Complaints about what only a newer target has mention one of these, which CUB's namespace
+# `_V_300500_SM_800` does not.
+_NEWER_FEATURES = r"(?i)cluster|(?<!\d_)sm_?\d\d|compute_\d\d|ptx|barrier|atomic|cuda::(?!std)"
+_MISSING = r'identifier "(\w+)" is undefined|has no member "(\w+)"'
 
 
 def kernel(
@@ -224,14 +226,12 @@ def _advise(program: SourceProgram, result: nvrtc.Attempt, expression: str) -> I
         yield "The kernel is overloaded. Give each overload its own name."
     elif errors and all(map(is_in_request, errors)) and expression.endswith(">"):
         yield "Check the template arguments against the kernel's declaration."
-    if program.arch != INTERPRETER_ARCH or not _may_need_newer_target(program, errors):
-        return
-    for target in _NEWER_TARGETS:
-        if (
-            SourceProgram(program.source, f"compute_{target}", program.wanted)
-            .run([expression], [])
-            .ok
-        ):
+    for target in _NEWER_TARGETS if errors and program.arch == INTERPRETER_ARCH else ():
+        arch = f"compute_{target}"
+        # The later errors may only follow from the first, and mention anything.
+        if not _may_be_mended_by(arch, program, errors[0]):
+            continue
+        if SourceProgram(program.source, arch, program.wanted).run([expression], []).ok:
             yield (
                 f"It compiles for sm_{target}, so it needs a newer GPU than the CPU backend "
                 f'interprets. To compile or lower it here, use jk.options(arch="sm_{target}"). To '
@@ -241,21 +241,28 @@ def _advise(program: SourceProgram, result: nvrtc.Attempt, expression: str) -> I
             return
 
 
-def _may_need_newer_target(program: SourceProgram, errors: Sequence[Diagnostic]) -> bool:
-    """Finding out takes compilations, which a misspelt name is not worth."""
-    scan, messages = program.scan, "\n".join(error.message for error in errors)
-    if re.search(_NEWER_FEATURES, messages):
+def _may_be_mended_by(arch: str, program: SourceProgram, error: Diagnostic) -> bool:
+    """Whether a newer target may lack the error. Finding out costs too much to do for each typo."""
+    scan = program.scan
+    if re.search(_NEWER_FEATURES, error.message):
         return True
-    missing = [
-        re.search(r'identifier "(\w+)" is undefined', e.message)
-        for e in errors
-        if not is_in_request(e)
-    ]
-    names = [match[1] for match in missing if match]
-    if names and len(names) == len(missing):
-        is_elsewhere = any(n in scan.stream.skipped or scan.is_in_library(n) for n in names)
-        return is_elsewhere and depends_on_target(scan)
-    return depends_on_target(scan)
+    missing = None if is_in_request(error) else re.search(_MISSING, error.message)
+    name = missing and (missing[1] or missing[2])
+    if name and name.startswith("__") and _is_built_in(name, arch):
+        return True
+    if not depends_on_target(scan):
+        return False
+    if name:
+        return name in scan.stream.skipped or scan.is_in_library(name)
+    # Every large library asks for the target. What counts is that the source's own code changes.
+    ours, theirs = scan.stream, program.source.scan(arch).stream
+    return ours.texts != theirs.texts or [*ours.decisions.values()] != [*theirs.decisions.values()]
+
+
+def _is_built_in(name: str, arch: str) -> bool:
+    options = [f"--gpu-architecture={arch}", *["--no-cache"] * (toolkit.nvrtc().version >= (12, 9))]
+    log = nvrtc.run(f"__device__ void f() {{ {name}; }}", {}, options, [], []).log
+    return "is undefined" not in log
 
 
 def prototype(

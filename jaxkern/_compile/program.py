@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import itertools
 import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -133,7 +134,9 @@ class SourceProgram:
             other = copy.copy(self)
             other._forgone, other.pruner = self._forgone | {"code"}, self.pruner.copy()
             yield other
-        errors = "\n".join(line for e in errors_in(logs) for line in (e.message, *_notes(e)))
+        lines = (line for e in errors_in(logs) for line in (e.message, *_notes(e)))
+        # What follows from another error is no reason to compile again.
+        errors = "\n".join(line for line in lines if "<error-type>" not in line)
         if self._has_long_int64 and re.search(r"int(64|ptr|max|_fast\d+)_t|\blong\b", errors):
             yield self._variant(self.scan, "long")
         if "__jk_pow" in errors or 'no member "pow"' in errors:
@@ -415,8 +418,15 @@ def _linux_headers() -> dict[str, str]:
 
 
 def errors_in(log: str) -> list[Diagnostic]:
-    """The errors among a log's messages."""
-    return [diagnostic for diagnostic in diagnostics.parse(log) if diagnostic.is_error]
+    """The errors among a log's messages, each with the instantiations that led to it."""
+    found: list[Diagnostic] = []
+    for diagnostic in diagnostics.parse(log):
+        if diagnostic.severity != "note":
+            found.append(diagnostic)
+        elif found:  # The compiler lists them after the notes, as on a static assertion's values.
+            trace = itertools.dropwhile(lambda d: "detected during" not in d, diagnostic.details)
+            found[-1].details.extend(trace)
+    return [diagnostic for diagnostic in found if diagnostic.is_error]
 
 
 def is_in_request(error: Diagnostic) -> bool:
