@@ -216,7 +216,9 @@ def _relocated(program: SourceProgram, ptx: str) -> tuple[str, tuple[tuple[str, 
 
     ptx = re.sub(r'^(\s*\.file\s+\d+\s+)"(.*)".*', rename, ptx, flags=re.MULTILINE)
     # These show a launch whether other code fills a variable that its kernel reads.
-    fillers = (item for item in texts.items() if re.search("__global__|Symbol", item[1]))
+    fillers = (
+        (name, text) for name, text in texts.items() if "__global__" in text or "Symbol" in text
+    )
     return ptx, tuple(dict([*used, *fillers]).items())
 
 
