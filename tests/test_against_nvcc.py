@@ -54,6 +54,33 @@ CASES = {
             "inc/order.h": "#define ORDER 2",
         },
     ),
+    "dialect": Case(
+        """
+        #include <cwchar>
+        #include <libgen.h>
+        #include <cuda.h>
+        #include <cstdio>
+        #include <string>
+        #define UNROLL #pragma unroll
+        const float kHalf = 0.1f;
+        static const double kTwice = 2 * kHalf, kMore = kTwice / 3;
+        struct Point { int a, b; };
+        struct Job { char c; std::string* name; CUstream stream; FILE* log = nullptr; int n; };
+        __device__ Point moved(int n) { return (Point){n, n + 1}; }
+        __device__ int total(size_t n) {
+          register int sum = 0;
+          dim3 size{n};
+          UNROLL
+          for (int j = 0; j < 3; ++j) sum += size.x;
+          __typeof__((sum)) copy = sum++;
+          return copy;
+        }
+        """,
+        [
+            *["kTwice", "kMore", "moved(i).b", "total(u)", "offsetof(Job, n)", "sizeof(Job)"],
+            *["__builtin_sqrt(f)", "__builtin_sqrtf(d)", "sizeof(u_long) + sizeof(__uint32_t)"],
+        ],
+    ),
     "libraries": Case(
         """
         #include <algorithm>

@@ -217,3 +217,30 @@ def test_host_code_that_shares_names_with_a_kernel_is_left_out():
 def test_a_real_use_of_such_code_is_reported(use):
     with pytest.raises(jk.CompileError, match='namespace "std" has no member'):
         compute([use], NAMESAKES)
+
+
+def test_a_prototype_without_a_definition_does_not_hide_its_namesake():
+    cu = jk.Module("__global__ void k(int* y, int n);\n__global__ void k(int* y) { *y = 3; }")
+    assert values(cu.k) == [3]
+
+
+def test_a_class_may_hold_one_that_holds_data_of_the_hosts():
+    before = """#include <vector>
+        template <class T, class A> struct Buffer { std::vector<T> data; };
+        template <class T> struct Pool;
+        template <class T> using Array = Buffer<T, Pool<T>>;
+        struct Index { struct Built { Array<int> keys; }; struct Entry { int a, b; }; };
+        inline float pick(const std::vector<float>& all) { return all[0]; }
+        __device__ float pick(float x) { return x; }"""
+    assert compute(["sizeof(Index::Entry)", "pick(2)"], before) == [8, 2]
+
+
+def test_a_library_for_the_host_may_share_its_names_with_cudas():
+    overloads = "".join(
+        f"inline Big sqrt(Big x, char (*)[{n}]) {{ return unknown(x); }}\n" for n in range(1, 13)
+    )
+    headers = {"big.h": f"struct Big {{}};\n{overloads}inline int sqrt(short) {{ return 7; }}"}
+    before = '#include <vector>\n#include "big.h"'
+    assert compute(["sqrt(4.f)"], before, headers=headers) == [2]
+    with pytest.raises(jk.CompileError, match="sqrt"):
+        compute(["sqrt(short(4))"], before, headers=headers)

@@ -228,3 +228,40 @@ def test_thrusts_iterators_and_its_algorithms_for_one_thread():
                  100 * (thrust::upper_bound(thrust::seq, a, a + 4, 3) - a);
         }"""
     assert compute([f"f({i})" for i in range(5)], before) == [100, 301, 604, 1010, 220]
+
+
+def test_thrust_sorts_and_searches_in_one_thread():
+    before = """#include <thrust/sort.h>
+        __device__ int f() {
+          int a[] = {2, 9, 4, 1};
+          auto at = thrust::make_pair(thrust::max_element(thrust::seq, a, a + 4) - a,
+                                      thrust::min_element(thrust::seq, a, a + 4) - a);
+          thrust::sort(thrust::seq, a, a + 4, thrust::greater<int>());
+          return 1000 * at.first + 100 * at.second + 10 * a[0] +
+                 (thrust::find(thrust::seq, a, a + 4, 2) - a);
+        }"""
+    assert compute(["f()"], before) == [1392]
+
+
+def test_pytorchs_numeric_helpers():
+    before = (
+        TORCH
+        + "__device__ int f() { int s = 0; for (int i : c10::irange(2, 5)) s += i; return s; }"
+    )
+    cases = {"f()": 9, "c10::cuda::compat::max(1.f, NAN)": 1, "at::_isnan(NAN)": 1}
+    cases |= {
+        "at::numeric_limits<float>::lower_bound()": -np.inf,
+        "c10::pi<float>": np.float32(np.pi),
+    }
+    cases |= {"alignof(at::native::memory::aligned_vector<float, 4>)": 16}
+    check(cases, before, "float")
+
+
+def test_pytorchs_float8_is_deduced_where_the_source_names_it():
+    cu = jk.Module(f"""{TORCH}
+        template <class T> __global__ void k(const T* x, T* y) {{
+          if constexpr (std::is_same_v<T, c10::Float8_e4m3fn>)
+            y[0] = x[0] * 1.1f, y[1] = std::numeric_limits<T>::lowest();
+        }}""")
+    x = np.array([3, 0], jnp.float8_e4m3fn)
+    assert np.asarray(cu.k(1, 1)(x, jk.out(x)), np.float32).tolist() == [3.25, -448]

@@ -28,6 +28,7 @@ AIDS = (
     Aid(
         r'overloaded function "atomicAdd"', header="jaxkern/torch_atomic_add.h", needs_pytorch=True
     ),
+    Aid("error: invalid narrowing", options=("--diag-suppress=2361",)),  # nvcc only warns.
     Aid('identifier "half2?" is undefined', header="cuda_fp16.h"),
     Aid(  # PyTorch builds extensions with these, and some rely on it.
         r"(more than one|already been defined).*(\n .*){0,4}(__half|__nv_bfloat16)",

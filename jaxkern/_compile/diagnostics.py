@@ -29,7 +29,7 @@ _LAUNCHES = (
     r'ParameterBuffer|Stream[A-Z]|Memcpy|DeviceSynchronize|GetLastError|Graph)\w*)" is undefined'
 )
 _TEXTURES = r'\b(texture|surface)("? is (not a template|undefined))|function "(tex|surf)[123C]\w+"'
-_GNU = r"[=(,] *\(\{|\[\w*\]\) *\{|\b(__)?typeof(__)? *\("
+_GNU = r"[=(,] *\(\{|\[\w*\]\) *\{|\? *:|\bcase\b.* \.\.\. "
 _MAX_ERRORS = 10
 _MAX_WIDTH = 300
 _CONTEXT = 100
@@ -190,8 +190,12 @@ def advise(
     if any(re.search(_GNU, line) for error in errors for line in error.details[:1]):
         yield (
             "NVRTC lacks GNU's extensions. Write a lambda for `({ ... })`, a named array for "
-            "`(T[n]){ ... }`, and decltype for typeof."
+            "`(T[n]){ ... }`, `a ? a : b` for `a ?: b`, and each case of a range."
         )
+    if any(
+        re.search(r"[{,]\s*\.\w+ *=|^\s*\.\w+ *=", line) for e in errors for line in e.details[:1]
+    ):
+        yield 'For NVRTC, `{.field = ...}` needs options=["-std=c++20"].'
     if "--gpu-architecture" in messages:
         yield toolkit.advise_on_target(capability_of(arch), nvrtc.supported_architectures())
     for declaration, reason in pruner.dropped.items():

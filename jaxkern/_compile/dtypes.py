@@ -30,6 +30,8 @@ _SPELLINGS = {
 _PYTORCH_SPELLINGS = {
     "float16": "at::Half",
     "bfloat16": "at::BFloat16",
+    "float8_e4m3fn": "c10::Float8_e4m3fn",
+    "float8_e5m2": "c10::Float8_e5m2",
     "complex64": "c10::complex<float>",
     "complex128": "c10::complex<double>",
 }
@@ -50,6 +52,8 @@ _DTYPES = {spelling: dtype for dtype, spelling in _SPELLINGS.items()} | {
     "__nv_bfloat16_raw": "bfloat16",
     "__bf16": "bfloat16",
     "c10::BFloat16": "bfloat16",
+    "c10::Float8_e4m3fn": "float8_e4m3fn",
+    "c10::Float8_e5m2": "float8_e5m2",
     "cutlass::bfloat16_t": "bfloat16",
     "cutlass::float_e4m3_t": "float8_e4m3fn",
     "cutlass::float_e5m2_t": "float8_e5m2",

@@ -218,6 +218,8 @@ def spell(scan: Scan, argument: TemplateArgument) -> str:
 
 def _wants_pytorch(scan: Scan, dtype: str) -> bool:
     """An extension gets PyTorch's types, unless that would pass by its code for CUDA's own."""
+    if dtype.startswith("float8"):
+        return scan.uses_pytorch and dtype.capitalize() in scan.stream.texts
     if not scan.uses_pytorch or dtype not in _HALVES:
         return scan.uses_pytorch
     theirs, *own = _HALVES[dtype]

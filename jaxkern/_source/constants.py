@@ -59,7 +59,7 @@ _SIZES = {"SHORT": 2, "INT": 4, "LONG": 8, "LONG_LONG": 8, "POINTER": 8, "SIZE_T
 _SIZES |= {"PTRDIFF_T": 8, "FLOAT": 4, "DOUBLE": 8, "WCHAR_T": 4}
 _ALWAYS: dict[str, object] = {
     **{f"M_{name}": value for name, value in _MATH.items()},
-    **{f"M_{name}f": f"{value}f" for name, value in _MATH.items()},
+    **{f"M_{name}{s}": f"{value}{s}" for name, value in _MATH.items() for s in "fl"},
     **{f.format(k): v for k, v in _ORDERS.items() for f in ("{}", "__{}", "__ORDER_{}__")},
     **dict.fromkeys(("BYTE_ORDER", "__BYTE_ORDER", "__BYTE_ORDER__", "__FLOAT_WORD_ORDER__"), 1234),
     **{f"__SIZEOF_{name}__": size for name, size in _SIZES.items()},
@@ -75,6 +75,8 @@ _ALWAYS: dict[str, object] = {
     **{"PATH_MAX": 4096, "CLOCKS_PER_SEC": "1000000L"},
     **{"__NVCC__": 1, "CUDA_VERSION": _VERSION, "CUDART_VERSION": _VERSION},
     **{"__asm__": "asm", "__asm": "asm", "__volatile__": "volatile", "__extension__": ""},
+    **{"__const": "const", "__signed__": "signed"},
+    "register": "",  # C++17 has removed it, but nvcc only warns.
     "offsetof(type, member)": "((size_t)__INTADDR__(&((type*)0)->member))",
 }
 
@@ -108,7 +110,15 @@ def types(is_long: bool) -> dict[str, str]:
         **{"uint": "unsigned", "ushort": "unsigned short", "ulong": "unsigned long"},
         **{"u_char": "unsigned char", "u_int": "unsigned", "u_int8_t": "unsigned char"},
         **{"u_int16_t": "unsigned short", "u_int32_t": "unsigned", "u_int64_t": f"unsigned {wide}"},
-        **{"ssize_t": "long", "nullptr_t": "decltype(nullptr)"},
+        **{
+            "u_short": "unsigned short",
+            "u_long": "unsigned long",
+            "off_t": "long",
+            "_Bool": "bool",
+        },
+        **{f"__int{kind}_t": f"signed {signed[kind]}" for kind in ("8", "16", "32", "64")},
+        **{f"__uint{kind}_t": f"unsigned {signed[kind]}" for kind in ("8", "16", "32", "64")},
+        **{"time_t": "long", "ssize_t": "long", "nullptr_t": "decltype(nullptr)"},
     }
 
 

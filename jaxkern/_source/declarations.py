@@ -183,8 +183,8 @@ class Outline:
                 if token != "requires" or found.category is Category.FUNCTION:
                     tail = token
                     found.bases = range(after, after)
-            elif token == "," and tail == "=":
-                tail = ""
+            elif token == "," and tail == "=" and found.words.isdisjoint(("using", "template")):
+                tail = ""  # Those declare one name, so their commas are within `<a, b>`.
             elif is_name(token) and not tail:
                 self._note_word(found, index, previous)
             if token == "::":

@@ -9,9 +9,10 @@ from __future__ import annotations
 import copy
 import itertools
 import re
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
 
-from jaxkern._source import blanking, standins
+from jaxkern._source import blanking, heads, standins
 from jaxkern._source.declarations import Category, Declaration, Outline
 from jaxkern._source.files import SourceFile
 from jaxkern._source.preprocess import Stream
@@ -34,6 +35,8 @@ _HOST_ERROR = r"""(?x) namespace\ "(std|at|c10|torch|thrust)(::\w+)*"\ has\ no |
     | identifier\ "(cu[a-zA-Z]*[A-Z]\w*|s?rand|exit|abort|f(open|close|read|write)|FILE|std\w+
         | str(len|n?cpy|n?cmp|n?cat|dup|str|chr)|mem(cmp|move)|(c|re)alloc|s?n?printf|fprintf
         | ato[if]|getenv|time|gettimeofday|(fmin|fmax|fabs|floor|ceil|sqrt|pow|exp|log)l)" """
+_OF_A_USE = "static assertion|referenced but not defined"  # Dropping these would hide the fault.
+_MANY_ERRORS = 10
 _LOST_TYPE = "qualified name is not allowed|namespace name|dynamic initialization"
 
 
@@ -58,6 +61,7 @@ class Pruner(Uses):
         self._device_names = {d.name for d in self._all if d.on_device and not d.is_kernel}
         self._kernel_names = {d.qualified_name for d in self._all if d.is_kernel}
         self.dropped = {d: _HOST_CODE for d in self._all if self._is_surely_host(d)}
+        self.dropped |= dict.fromkeys(self._stray_prototypes(), _OTHER_KERNEL)
         self._drop_unused()
         members = (member for found in self._all for member in found.members)
         self._has_host_code = (
@@ -69,22 +73,49 @@ class Pruner(Uses):
         if self._has_host_code:
             self._drop_users_of_host_types()
 
+    def _stray_prototypes(self) -> Iterator[Declaration]:
+        """Those of kernels that no definition matches. They would make the name ambiguous."""
+        for found in self._all:
+            if found.is_kernel and found.body is None and found.template is None:
+                others = (d for d in self._by_name[found.name] if d.scope == found.scope)
+                counts = {self._arity(d) for d in others if d.is_kernel and d.body is not None}
+                if counts and not found.is_instantiation and self._arity(found) not in counts:
+                    yield found
+
+    def _arity(self, function: Declaration) -> int:
+        return len(heads.head(self._texts, function).slots)
+
     def _drop_users_of_host_types(self) -> None:
         """Drops at once what the compiler would reject, which saves it an attempt for each."""
         for found in self._all:
             for member in found.members if found not in self.dropped else ():
                 if self._is_host_method(member) and self._is_plainly_host(member):
                     self.dropped[member] = _HOST_CODE
-            is_selected = found.specialized and not self._is_constrained(found)
-            if is_selected and self._names_host_type(found.head):  # No kernel selects it.
+            selector = found.head if found.specialized else found.parameters
+            if self._is_for_host_type(found, selector):  # No kernel selects it.
                 self.dropped.setdefault(found, _HOST_CODE)
         needed = self._closure(())
         for found in self._all:
             if found in needed and _may_be_hollow(found):
-                fields = (member for member in found.members if _is_field(member))
-                if any(self._has_host_type(member) for member in fields):
+                fields = (m for m in found.members if _is_field(m) and self._has_host_type(m))
+                if not all(map(self._make_opaque, fields)):
                     self._hollow(found, needed, with_bases=False)
         self._drop_dependents(self._closure(()) if self._openings else needed)
+
+    def _is_for_host_type(self, found: Declaration, selector: range) -> bool:
+        has_default = not found.specialized and "=" in self._texts[selector.start : selector.stop]
+        is_chosen_by_it = not (found.is_kernel or has_default or self._is_constrained(found))
+        return is_chosen_by_it and self._names_host_type(selector)
+
+    def _make_opaque(self, field: Declaration) -> bool:
+        """Makes a pointer to data of the host's a `void*`, which keeps the layout of its class."""
+        text = " ".join(self._texts[field.first : field.stop])
+        match = re.fullmatch(r"[^()=]* \* (\w+( = (nullptr|NULL|0))? ;)", text)
+        if match is None or len(field.names) != 1:
+            return False
+        self.dropped[field] = "it points to data of the host's, and is now a void*"
+        self._substitutes[field] = f"void* {match[1]}"
+        return True
 
     def _drop_dependents(self, needed: set[Declaration]) -> None:
         """Drops what is not `needed` and names a type of the host, or one that went."""
@@ -188,17 +219,40 @@ class Pruner(Uses):
         needed, before = self._closure(()), len(self.dropped)
         types = (d for d in self.dropped if d.category is not Category.FUNCTION and not d.parent)
         gone = {name for declaration in (*types, *self._openings) for name in declaration.names}
+        errors = list(errors)
+        libraries = self._host_libraries(errors, needed)
+        self._empty_host_functions(libraries)
+        if len(self.dropped) > before:  # Their errors may have gone with those bodies.
+            errors = [error for error in errors if error[0] not in libraries]
         for file, line, message in errors:
-            for found in list(self._at(file, line)) if "static assertion" not in message else ():
-                if found in needed and self._holds_host_data(found, file, line, gone, message):
-                    bases = self._texts[found.bases.start : found.bases.stop]
-                    self._hollow(found, needed, _quoted(message)[-1] in bases)
+            for found in list(self._at(file, line)) if not re.search(_OF_A_USE, message) else ():
+                if _outermost(found) in needed and self._holds_host_data(
+                    found, file, line, gone, message
+                ):
+                    in_bases = (
+                        _quoted(message)[-1] in self._texts[found.bases.start : found.bases.stop]
+                    )
+                    fields = [m for m in self._at(file, line, found.members) if _is_field(m)]
+                    is_pointer = len(fields) == 1 and not in_bases and found not in self._openings
+                    if not (is_pointer and self._make_opaque(fields[0])):
+                        self._hollow(found, needed, in_bases)
                 elif found not in self.dropped:
                     victims = self._victims(found, needed, gone, message)
                     self.dropped |= {d: message for d in victims if d not in self.dropped}
         if len(self.dropped) > before:
             self._drop_dependents(self._closure(()))
         return len(self.dropped) > before
+
+    def _host_libraries(
+        self, errors: list[tuple[SourceFile, int, str]], needed: set[Declaration]
+    ) -> set[SourceFile]:
+        """The files without device code in which names lead to many errors, as in half.hpp."""
+        counts = Counter(f for f, line, _ in errors if needed.intersection(self._at(f, line)))
+        files = {file for file, count in counts.items() if count >= _MANY_ERRORS}
+        for found in self._all if files else ():
+            if any(each.on_device for each in (found, *found.members)):
+                files.discard(self._stream.line_of(found.first)[0])
+        return files
 
     def copy(self) -> Pruner:
         """One that goes on from here, and leaves this as it is."""
@@ -222,6 +276,7 @@ class Pruner(Uses):
         """
         before, fresh = len(self.dropped), set[Declaration]()
         gone = {name for found in self.dropped if not found.parent for name in found.names}
+        errors = list(errors)
         for file, line, message in errors:
             chain = [d for d in self._at(file, line) if d not in self.dropped]
             if not chain or chain[0].is_kernel or chain[0].parent or fresh.intersection(chain):
@@ -235,9 +290,25 @@ class Pruner(Uses):
                     self.dropped[function] = message
             elif not function:
                 self._hide(chain[0], message)
+        self._empty_host_functions({file for file, _, _ in errors})
         if len(self.dropped) > before:
             self._drop_dependents(self._closure(()))
         return len(self.dropped) > before
+
+    def _empty_host_functions(self, files: set[SourceFile]) -> None:
+        """Leaves declared all that nvcc keeps from kernels, in place of one call an attempt."""
+        for found in self._all if files else ():
+            if found in self.dropped or self._stream.line_of(found.first)[0] not in files:
+                continue
+            for each in (found, *found.members):
+                # What a constructor or a deduced type would give is not seen in the PTX's calls.
+                is_plain = each.name != found.name or each is found
+                is_plain &= "auto" not in each.words and each.owner != each.name
+                is_whole = each.body is not None and not (
+                    each in self.dropped or each in self._bodies
+                )
+                if is_plain and is_whole and self._is_host_method(each):
+                    self._leave_declared(each, _HOST_CODE)
 
     def _leave_declared(self, function: Declaration, message: str) -> None:
         assert function.body is not None
@@ -247,6 +318,15 @@ class Pruner(Uses):
         body.stop, body.names = function.stop, function.names
         self._bodies[function], self.dropped[body] = body, message
         self._substitutes[body] = "" if function.owner else ";"  # Its class has declared it.
+        # Other host code may call it, which the compiler allows only if another file could define
+        # it. A kernel that calls it is refused for the symbol that its PTX lacks.
+        for at in () if function.owner else range(function.first, function.parameters.start):
+            token = self._texts[at]
+            if token in ("inline", "__forceinline__") or (
+                token == "static" and not function.parent
+            ):
+                specifier = Declaration(at, function.scope, function)
+                specifier.stop, self.dropped[specifier] = at + 1, ""
 
     def _names_missing_type(self, function: Declaration, gone: set[str]) -> bool:
         """Whether its head has a type that no kernel here can name."""
@@ -270,6 +350,8 @@ class Pruner(Uses):
         if not _may_be_hollow(found):
             return False
         members = list(self._at(file, line, found.members))
+        if self._openings and "abstract class" in message and any(map(_is_field, members)):
+            return True  # The field is of a class that was hollowed.
         spans = [range(m.first, m.stop) for m in members if _is_field(m)] + [found.bases]
         names = {token for span in spans for token in self._texts[span.start : span.stop]}
         return not names.isdisjoint(_quoted(message)) and _blames_host(message, gone)
@@ -289,6 +371,7 @@ class Pruner(Uses):
             is_method = member.category is Category.FUNCTION and "static" not in member.words
             if is_method or _is_field(member):
                 self.dropped.setdefault(member, "")
+                self._substitutes.pop(member, None)  # Its offset would be wrong.
         for user in self._all:
             for member in (user, *user.members):
                 takes_it = (
@@ -325,6 +408,8 @@ class Pruner(Uses):
         is_unused = found not in needed and not self._is_hook(found)
         if parent is None and (is_unused or found.is_instantiation):
             return [found]
+        if "incompatible with template parameter" in message and found.body is None:
+            return [found]  # Code for NVRTC declares what CUDA's library has since changed.
         namesakes = self._by_name.get(found.name, [])
         if parent:
             namesakes = [member for member in parent.members if member.name == found.name]
@@ -380,13 +465,18 @@ class Pruner(Uses):
         return lines
 
 
+def _outermost(found: Declaration) -> Declaration:
+    return _outermost(found.parent) if found.parent else found
+
+
 def _may_be_hollow(found: Declaration) -> bool:
     return found.category is Category.CLASS and not found.words & {"union", "enum"}
 
 
 def _quoted(message: str) -> list[str]:
     """The names that a message quotes, without their scopes."""
-    return [text.rpartition("::")[2] for text in message.split('"')[1::2]]
+    names = message.split('"')[1::2] or re.findall(r"^([\w:]+) is not a template", message)
+    return [text.rpartition("::")[2] for text in names]
 
 
 def _is_field(member: Declaration) -> bool:

@@ -9,7 +9,8 @@ from jaxkern._source import constants
 from jaxkern._source.tokens import words
 
 _C_HEADERS = words("""
-    assert fenv float inttypes limits math stdarg stdbool stddef stdint stdio stdlib string
+    assert fenv float inttypes limits math stdalign stdarg stdbool stddef stdint stdio stdlib string
+    tgmath
 """)
 HEADERS = {spelling for name in _C_HEADERS for spelling in (f"{name}.h", f"c{name}")} | words("""
     algorithm array bit complex complex.h concepts functional initializer_list iterator limits new
@@ -34,6 +35,7 @@ _PROMOTED = {
     ),
     **{"fma": "TERNARY", "ldexp": "SCALING", "scalbn": "SCALING"},
 }
+UNARY_MATH = frozenset(name for name in _MATH if _PROMOTED.get(name) == "UNARY")
 POW_OVERLOAD = "#include <jaxkern/std_math.h>\n__JK_BINARY(pow)\n"
 """For a source in which `pow` cannot be replaced, as `std_pow.h` does it."""
 _TRAITS = words("is_same is_floating_point is_integral is_arithmetic is_signed is_unsigned")
@@ -41,7 +43,8 @@ _TRANSFORMS = words("enable_if conditional remove_const remove_volatile remove_c
 _OWN = {
     "std_limits.h": words("""
         numeric_limits float_round_style round_to_nearest round_toward_zero float_denorm_style
-        denorm_absent denorm_present
+        denorm_absent denorm_present round_indeterminate round_toward_infinity
+        round_toward_neg_infinity
     """),
     "std_algorithm.h": words("""
         min max clamp swap fill fill_n copy copy_n reverse min_element max_element lower_bound
@@ -56,7 +59,8 @@ _OWN = {
 _FROM_CUDA = {
     "type_traits": r"(true|false)_type|(enable_if|conditional)(_t)?|"
     r"(is|add|remove|common|aligned|underlying)_\w+|(make_(un)?signed|decay"
-    r"|invoke_result|type_identity|conjunction|disjunction|negation|alignment_of|extent)(_[tv])?",
+    r"|invoke_result|type_identity|conjunction|disjunction|negation|alignment_of|extent|rank"
+    r"|result_of)(_[tv])?",
     "utility": r"(make_)?(pair|(index|integer)_sequence)|index_sequence_for|exchange|as_const",
     "array": r"array|get|begin|end|size",
     "tuple": r"(make_|forward_as_)?tuple(_\w+)?|tie|apply|ignore",
@@ -64,9 +68,12 @@ _FROM_CUDA = {
     r"|(logical|bit)_(and|or|xor|not)|invoke",
     "complex": r"real|imag|conj|norm|arg|polar",
     "bit": r"bit_(cast|ceil|floor|width)|count[lr]_(zero|one)|popcount|rot[lr]|has_single_bit",
-    "optional": r"(make_)?optional|nullopt",
+    "optional": r"(make_)?optional|nullopt(_t)?",
     "concepts": r"(signed_|unsigned_)?integral|floating_point|same_as|convertible_to",
-    "span": r"span",
+    "span": r"span|dynamic_extent",
+    "iterator": r"iterator_traits|distance|advance|next|prev|\w+_iterator_tag",
+    "memory": r"addressof",
+    "ratio": r"ratio",
     "numeric": r"gcd|lcm|midpoint",
     "numbers": r"numbers",
     "cstddef": r"byte|max_align_t",

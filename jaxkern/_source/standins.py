@@ -18,26 +18,38 @@ FOLDER = "jaxkern/"
 
 _DIRECTORY = os.path.join(os.path.dirname(__file__), "include")
 _PYTORCH = ("torch/", "ATen/", "c10/", "THC/", "TH/", "caffe2/")
-_HOST_HEADERS = r"""(?x)
-    (pybind11|nanobind|numpy|sys|bits|nvtx3|xla|boost|gtest|opencv2|tensorflow|GL|arpa|netinet
-    |glog|gflags|google|fmt|spdlog|nlohmann)/.*
-    |(cublas|cudnn|cufft|cusparse|cusolver|nccl|nvml|nvrtc|nvToolsExt|cuda_profiler_api
-    |cuda_occupancy|cudaProfiler|cudaTypedefs|cuda_gl_interop)\w*\.h
-    |(Python|curand|omp|mpi|pthread|unistd|dirent|dlfcn|fcntl|getopt|glob|windows|io|malloc|memory
-    |errno|time|signal|ctype|locale|strings|x86intrin|[eix]mmintrin)\.h
-    |thrust/(?!(tuple|pair|functional|complex|version)\.h).*|cub/(device/\w+|util_allocator)\.cuh
-    |any|atomic|bitset|cctype|cerrno|charconv|chrono|clocale|condition_variable|csignal|ctime|deque
-    |exception|filesystem|format|forward_list|fstream|future|iomanip|ios|iosfwd|iostream|istream
-    |list|locale|map|memory|mutex|ostream|queue|random|regex|set|shared_mutex|sstream|stack
-    |stdexcept|streambuf|string|string_view|system_error|thread|typeindex|typeinfo|unordered_map
-    |unordered_set|valarray|variant|vector"""
+# What any Linux has of the C and C++ libraries and of POSIX, and no kernel needs. Names such as
+# error.h and search.h are left out, since a project's own header is the likelier meaning.
+_SYSTEM_HEADERS = r"""(?x)
+    (sys|bits|arpa|net|netinet|linux|asm|experimental|ext|tr1|parallel)/.*
+    |(omp|pthread|unistd|dirent|dlfcn|fcntl|getopt|glob|malloc|memory|errno|time|signal|ctype|locale
+    |strings|aio|alloca|byteswap|cpuid|cxxabi|endian|execinfo|features|fnmatch|ftw|grp|iconv|ifaddrs
+    |langinfo|libgen|libintl|mm_malloc|netdb|poll|pwd|regex|sched|semaphore|setjmp|spawn|sysexits
+    |syslog|termios|uchar|ucontext|utime|wchar|wctype|wordexp|x86intrin|[abeinpstwx]?mmintrin)\.h
+    |any|atomic|barrier|bitset|c(ctype|errno|iso646|locale|setjmp|signal|time|uchar|wchar|wctype)
+    |charconv|chrono|codecvt|compare|condition_variable|coroutine|deque|exception|execution|expected
+    |filesystem|format|forward_list|fstream|future|iomanip|ios|iosfwd|iostream|istream|latch|list
+    |locale|map|memory|memory_resource|mutex|ostream|print|queue|random|ranges|regex
+    |scoped_allocator|semaphore|set|shared_mutex|source_location|sstream|stack|stacktrace|stdexcept
+    |stop_token|streambuf|string|string_view|strstream|syncstream|system_error|thread|typeindex
+    |typeinfo|unordered_map|unordered_set|valarray|variant|vector"""
+_HOST_LIBRARIES = r"""(?x)
+    (pybind11|nanobind|numpy|nvtx3|xla|boost|gtest|gmock|catch2|opencv2?|tensorflow|GL|GLFW|GLUT|EGL
+    |glad|SDL[23]?|X11|vulkan|glog|gflags|google|absl|fmt|spdlog|nlohmann|yaml-cpp|tbb|gsl)/.*
+    |(cublas|cudnn|cufft|cusparse|cusolver|cutensor|cufile|cupti|nccl|npp|nvml|nvrtc|nvjpeg|NvInfer
+    |nvToolsExt|cuda_profiler_api|cuda_occupancy|cudaProfiler|cudaTypedefs|cudaE?GL
+    |cuda_e?gl_interop)\w*\.h
+    |(Python|curand|mpi|mex|tmwtypes|hdf5|H5Cpp|netcdf|fftw3|cblas|lapacke|zlib|png|jpeglib|tiffio|windows|io
+    |conio)\.h
+    |thrust/(?!(tuple|pair|functional|complex|version)\.h).*|cub/(device/\w+|util_allocator)\.cuh"""
+_AFTER_GCC_12 = ("format", "print")
 _HOST_API = r"""(?x)
     Tensor(Options)?|TORCH_\w+|AT_(DISPATCH|ERROR|ASSERT)\w*|PYBIND11_MODULE|cout|cerr|fprintf
     |[io](f|string)?stream|cudaStream_t|cuda(Malloc|Free|Memcpy|Memset|GetLastError|DeviceSynchronize)\w*"""
 _HOST_TYPES = {
     "std": r"vector|(w|basic_)?string|string_view|(unordered_)?(map|set)|list|deque|queue|function"
-    r"|variant|any|atomic|allocator|bad_alloc|(shared|unique)_ptr|[io]?(f|string)?stream|cout|cerr"
-    r"|chrono|mutex|thread|\w+_error|exception",
+    r"|variant|any|atomic|allocator|bad_alloc|(shared|unique|weak)_ptr|(basic_)?[io]*(f|string)?stream|cout|cerr"
+    r"|chrono|mutex|thread|mt19937(_64)?|multi(map|set)|stack|priority_queue|filesystem|\w+_error|exception",
     **dict.fromkeys(
         ("at", "c10", "torch"),
         r"Tensor(Options|List|Base)?|optional|Device|(Sym)?IntArrayRef|ArrayRef|intrusive_ptr|IValue|Dict"
@@ -48,7 +60,10 @@ _HOST_TYPES = {
 }
 _REPLACED = {"cub/cub.cuh": "cub.h", "thrust/complex.h": "thrust_complex.h", "cuda.h": "cuda.h"}
 _REPLACED |= dict.fromkeys(("assert.h", "cassert"), "assert.h")
-_BUILT_IN = ("device_launch_parameters.h", "device_functions.h", "cuda_runtime_api.h")
+_BUILT_IN = words("""
+    device_launch_parameters.h device_functions.h cuda_runtime_api.h driver_functions.h
+    channel_descriptor.h
+""")
 
 
 def _each(header: str, names: str) -> dict[str, str]:
@@ -90,6 +105,21 @@ _IF_NEEDED = {
     for prefix in ("", "make_")
 }
 _IF_NEEDED |= _each(FOLDER + "thrust_sequential.h", "thrust::seq thrust::device")
+_IF_NEEDED |= _each("thrust/pair.h", "thrust::pair thrust::make_pair")
+_IF_NEEDED |= _each("thrust/tuple.h", "thrust::tuple thrust::make_tuple thrust::get thrust::tie")
+_IF_NEEDED |= {
+    f"thrust::{name}": "thrust/functional.h"
+    for name in words("plus minus multiplies divides less greater equal_to maximum minimum")
+}
+# A struct of parameters may hold the host's handles, which have these sizes.
+_HANDLES = {
+    **{f"CU{kind}": f"struct CU{kind}_st*" for kind in ("stream", "event", "array")},
+    **{"CUcontext": "struct CUctx_st*", "CUmodule": "struct CUmod_st*", "CUdevice": "int"},
+    **{"CUfunction": "struct CUfunc_st*", "cufftHandle": "int", "FILE": "struct _IO_FILE"},
+    **{f"{n}Handle_t": f"struct {n}Context*" for n in ("cublas", "cublasLt", "cusparse", "cudnn")},
+    **{"cusolverDnHandle_t": "struct cusolverDnContext*", "ncclComm_t": "struct ncclComm*"},
+    "curandGenerator_t": "struct curandGenerator_st*",
+}
 _WITH_CUBLAS = _each("cuda_fp16.h", "half half2")
 _WITH_PYTORCH = {
     **_WITH_CUBLAS,
@@ -103,6 +133,9 @@ _WITH_PYTORCH = {
     **_each(FOLDER + "torch.h", "PackedTensorAccessor32 PackedTensorAccessor64"),
     **_each(FOLDER + "torch_tensor_info.h", "TensorInfo IndexToOffset MAX_TENSORINFO_DIMS"),
     **_each(FOLDER + "torch_philox.h", "PhiloxCudaState"),
+    **_each(FOLDER + "torch_float8.h", "Float8_e4m3fn Float8_e5m2"),
+    **_each(FOLDER + "torch_numeric.h", "compat at::_isnan at::_isinf at::numeric_limits c10::pi"),
+    **_each(FOLDER + "torch.h", "aligned_vector c10::irange WarpReduceMax"),
 }
 _LOOP = (
     "for (long long __i = 1ll * blockIdx.x * blockDim.x + threadIdx.x; __i < (n); "
@@ -122,6 +155,8 @@ _PYTORCH_MACROS = {
     "C10_LAUNCH_BOUNDS_2": "(threads, blocks) __launch_bounds__(threads, blocks)",
     "CUDA_KERNEL_ASSERT": "(...) ((__VA_ARGS__) ? void() : "  # NDEBUG leaves it on.
     "__assertfail(#__VA_ARGS__, __FILE__, __LINE__, __PRETTY_FUNCTION__, 1))",
+    "CUDA_KERNEL_ASSERT_MSG": "(holds, message) ((holds) ? void() : "
+    "__assertfail(message, __FILE__, __LINE__, __PRETTY_FUNCTION__, 1))",
     "CUDA_KERNEL_LOOP": "(i, n) " + _LOOP.replace("type", "int"),
     "CUDA_KERNEL_LOOP_TYPE": "(i, n, type) " + _LOOP,
     "THCCeilDiv": "(a, b) (((a) + (b) - 1) / (b))",
@@ -154,7 +189,13 @@ _GCC = {
         f"__builtin_bswap{bits}": f"(...) ::__jk::__swapped<unsigned {ctype}>(__VA_ARGS__)"
         for bits, ctype in ((16, "short"), (32, "int"), (64, "long"))
     },
-    **{f"__builtin_{name}": f" ::{name}" for name in ("memcpy", "memset", "fabs", "fabsf")},
+    **{f"__builtin_{name}": f" ::{name}" for name in ("memcpy", "memset")},
+    # The casts keep those for doubles from choosing an overload for floats.
+    **{f"__builtin_{name}f": f" ::{name}f" for name in standard.UNARY_MATH | {"fma", "pow"}},
+    **{f"__builtin_{name}": f"(x) ::{name}(double(x))" for name in standard.UNARY_MATH},
+    **dict.fromkeys(
+        ("__typeof__", "__typeof", "typeof"), "(...) ::__jk::__bare<decltype(__VA_ARGS__)>"
+    ),
     **{
         f"__builtin_{name}": "() __builtin_bit_cast(float, 0x7f800000)"
         for name in ("inff", "huge_valf")
@@ -174,14 +215,15 @@ def is_pytorch(header: str) -> bool:
 
 
 def is_host_only(header: str) -> bool:
-    return is_pytorch(header) or bool(re.fullmatch(_HOST_HEADERS, header))
+    patterns = (_SYSTEM_HEADERS, _HOST_LIBRARIES)
+    return is_pytorch(header) or any(re.fullmatch(pattern, header) for pattern in patterns)
 
 
 def is_standard(header: str) -> bool:
     """Whether any Linux has this header, of the C and C++ libraries or of POSIX."""
-    is_library = re.match(r"cu|nv|nccl|Python|mpi|windows|io\.h|format", header)
+    is_certain = header.rpartition("/")[0] in ("", "sys") and header not in _AFTER_GCC_12
     return header in standard.HEADERS or (
-        not is_library and header.rpartition("/")[0] in ("", "sys") and is_host_only(header)
+        is_certain and bool(re.fullmatch(_SYSTEM_HEADERS, header))
     )
 
 
@@ -248,6 +290,7 @@ def supply(
     for name in sorted(wanted.intersection(_GCC)):
         lines += f"#define {name}{_GCC[name]}\n"
         headers.append(FOLDER + "builtins.h")
+    lines += "".join(f"typedef {_HANDLES[n]} {n};\n" for n in sorted(wanted.intersection(_HANDLES)))
     lines += "namespace thrust { using std::swap; }\n" * ("thrust::swap" in wanted)
     lines += "namespace at {} namespace c10 {} namespace torch {}\n" * (
         has_pytorch and not {"at", "c10", "torch"} & declared
@@ -255,6 +298,8 @@ def supply(
     lines += "".join(
         text for name, text in WARP_FUNCTIONS.items() if has_pytorch and name in wanted
     )
+    if "ATen/cuda/detail/KernelUtils.h" in included and "CUDA_NUM_THREADS" in wanted:
+        lines += "namespace at::cuda::detail { constexpr int CUDA_NUM_THREADS = 1024; }\n"
     for name, body in _PYTORCH_MACROS.items():
         lines += f"#define {name}{body}\n" * (has_pytorch and name in wanted)
     return list(dict.fromkeys(headers + library)), lines

@@ -2,6 +2,12 @@
 #pragma once
 namespace __jk {
 
+// For `typeof`, which unlike decltype gives no reference.
+template <class _Tp> struct __unreferenced { using __result = _Tp; };
+template <class _Tp> struct __unreferenced<_Tp&> : __unreferenced<_Tp> {};
+template <class _Tp> struct __unreferenced<_Tp&&> : __unreferenced<_Tp> {};
+template <class _Tp> using __bare = typename __unreferenced<_Tp>::__result;
+
 __host__ __device__ constexpr int __ones(unsigned long long __x) {
   if (!__builtin_is_constant_evaluated()) return __popcll(__x);
   return __x ? 1 + __ones(__x & (__x - 1)) : 0;

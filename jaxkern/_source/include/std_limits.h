@@ -2,7 +2,10 @@
 #pragma once
 namespace std {
 
-enum float_round_style { round_indeterminate = -1, round_toward_zero, round_to_nearest };
+enum float_round_style {
+  round_indeterminate = -1, round_toward_zero, round_to_nearest, round_toward_infinity,
+  round_toward_neg_infinity
+};
 enum float_denorm_style { denorm_indeterminate = -1, denorm_absent, denorm_present };
 
 template <class _Tp> struct numeric_limits {

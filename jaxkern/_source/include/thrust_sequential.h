@@ -18,6 +18,11 @@ struct __sum {
     return __a + __b;
   }
 };
+struct __before {
+  template <class _Tp> __device__ bool operator()(const _Tp& __a, const _Tp& __b) const {
+    return __a < __b;
+  }
+};
 template <class _It> __device__ auto __value_of(_It __at) { return *__at; }
 
 #define __JK_ALGORITHM(_Result, __name, ...) \
@@ -56,6 +61,32 @@ template <class _It, class _Tp> __JK_ALGORITHM(void, fill, const _Tp& __x) {
 template <class _It, class _Out> __JK_ALGORITHM(_Out, copy, _Out __out) {
   for (; __first != __last; ++__first, ++__out) *__out = *__first;
   return __out;
+}
+template <class _It, class _Less = __before> __JK_ALGORITHM(_It, min_element, _Less __less = {}) {
+  for (_It __at = __first; __at != __last; ++__at)
+    if (__less(*__at, *__first)) __first = __at;
+  return __first;
+}
+template <class _It, class _Less = __before> __JK_ALGORITHM(_It, max_element, _Less __less = {}) {
+  for (_It __at = __first; __at != __last; ++__at)
+    if (__less(*__first, *__at)) __first = __at;
+  return __first;
+}
+template <class _It, class _Tp> __JK_ALGORITHM(_It, find, const _Tp& __x) {
+  while (__first != __last && !(*__first == __x)) ++__first;
+  return __first;
+}
+// By insertion, which is stable and needs no memory.
+template <class _It, class _Less = __before> __JK_ALGORITHM(void, stable_sort, _Less __less = {}) {
+  for (_It __next = __first; __next != __last; ++__next) {
+    const auto __x = __value_of(__next);
+    _It __at = __next;
+    for (; __at != __first && __less(__x, *(__at - 1)); --__at) *__at = *(__at - 1);
+    *__at = __x;
+  }
+}
+template <class _It, class _Less = __before> __JK_ALGORITHM(void, sort, _Less __less = {}) {
+  stable_sort(__how, __first, __last, __less);
 }
 #define __JK_BISECT(__name, __is_before)                                   \
   template <class _It, class _Tp> __JK_ALGORITHM(_It, __name, const _Tp& __x) { \

@@ -10,6 +10,22 @@ template <class _Tp> struct scalar_value_type {
   using type = _Tp;
 };
 template <class _Tp> struct scalar_value_type<complex<_Tp>> : scalar_value_type<_Tp> {};
+
+template <class _Tp> struct __counter {
+  _Tp __at;
+  __device__ constexpr _Tp operator*() const { return __at; }
+  __device__ constexpr void operator++() { ++__at; }
+  __device__ constexpr bool operator!=(__counter __end) const { return __at < __end.__at; }
+};
+template <class _Tp> struct integer_range {
+  __counter<_Tp> __first, __last;
+  __device__ constexpr __counter<_Tp> begin() const { return __first; }
+  __device__ constexpr __counter<_Tp> end() const { return __last; }
+};
+template <class _Up, class _Tp> __device__ constexpr integer_range<_Tp> irange(_Up __a, _Tp __b) {
+  return {{_Tp(__a)}, {__b}};
+}
+template <class _Tp> __device__ constexpr auto irange(_Tp __end) { return irange(0, __end); }
 }  // namespace c10
 
 namespace at {
@@ -107,11 +123,24 @@ namespace __jk {
 __JK_SHUFFLE(__down, __shfl_down_sync)
 }
 
+namespace at::native::memory {
+template <class _Tp, int _Count> struct alignas(sizeof(_Tp) * _Count) aligned_vector {
+  _Tp val[_Count];
+};
+}  // namespace at::native::memory
+
 namespace at::native::cuda_utils {
 
 // The results are in the first thread of the warp or of the block.
 template <class _Tp> __device__ _Tp WarpReduceSum(_Tp __value) {
   for (int __by = 16; __by; __by /= 2) __value += ::__jk::__down(__value, __by);
+  return __value;
+}
+template <class _Tp> __device__ _Tp WarpReduceMax(_Tp __value) {
+  for (int __by = 16; __by; __by /= 2) {
+    const _Tp __other = ::__jk::__down(__value, __by);
+    if (__other != __other || __value < __other) __value = __other;  // A NaN wins.
+  }
   return __value;
 }
 template <class _Tp> __device__ _Tp BlockReduceSum(_Tp __value, _Tp* __shared) {
