@@ -37,16 +37,16 @@ _NVRTC_MARKS = ("__CUDACC_RTC__", "cuda/std/")
 
 # Each starts with a literal, which makes a search through megabytes quick.
 _HEADER = r'(?:[ \t]|\\\n|/\*[^*\n]{0,80}\*/)*+(?P<header>"[^"\n]{1,1024}+"|<[^>\n]{1,1024}+>)'
-_REQUESTS = (rf"\#[ \t]*+include{_HEADER}", rf"__has_include[ \t]*+\({_HEADER}")
+_REQUEST, _TEST = rf"\#[ \t]*+include{_HEADER}", rf"__has_include[ \t]*+\({_HEADER}"
 
 _GAP = r"(?:[ \t]|\\\n|/\*(?s:.{0,999}?)\*/)*+"
 _INCLUDE = rf"\#{_GAP}include\b"
+_COMPUTED_TEST = rf'__has_include(?<!define __has_include){_GAP}\((?!{_GAP}["<])'
 # The ways to a file that the compiler follows by itself, and so to files that no key holds.
 _UNFOLLOWED = (
     r"include_next\b",
     rf"%:{_GAP}include",
     rf"\#{_GAP}(?:embed\b|i[nclud]{{0,5}}\\\n)",
-    rf'__has_include(?<!define __has_include){_GAP}\((?!{_GAP}["<])',
 )
 
 
@@ -107,7 +107,17 @@ class SourceFile:
     @functools.cached_property
     def requests(self) -> list[re.Match[str]]:
         """Every literal `#include` and `__has_include`, whether or not an `#if` selects it."""
-        return [match for pattern in _REQUESTS for match in re.finditer(pattern, self.text)]
+        patterns = (_REQUEST, _TEST) if self._has_tests else (_REQUEST,)
+        return [match for pattern in patterns for match in re.finditer(pattern, self.text)]
+
+    @functools.cached_property
+    def _has_tests(self) -> bool:
+        return "__has_include" in self.text  # This is quicker than any pattern.
+
+    @property
+    def has_computed_tests(self) -> bool:
+        """Whether it has `__has_include` of a macro."""
+        return self._has_tests and bool(re.search(_COMPUTED_TEST, self.text))
 
     @functools.cached_property
     def computed(self) -> list[tuple[int, str, str]]:
@@ -125,7 +135,7 @@ class SourceFile:
 
     @functools.cached_property
     def has_unfollowed_requests(self) -> bool:
-        return any(re.search(pattern, self.text) for pattern in _UNFOLLOWED)
+        return self.has_computed_tests or any(re.search(p, self.text) for p in _UNFOLLOWED)
 
     @functools.cached_property
     def _line_starts(self) -> list[int]:

@@ -41,11 +41,9 @@ class Includes:
     ) -> None:
         self._tree, self._stream, self._surprises = tree, stream, surprises
         self.files = tree.reach(roots)
-        unfollowed = any(file.has_unfollowed_requests for file in self.files)
-        self.is_known = not (surprises or unfollowed)
-        """Whether `files` and `links` tell all that the compiler will read."""
         # The compiler looks for the operand of `__has_include(MACRO)` by its plain name.
-        tested = {h[1:-1]: tree.resolve(file, h) for file, h in stream.tested if unfollowed}
+        is_computed = any(file.has_computed_tests for file in self.files)
+        tested = {h[1:-1]: tree.resolve(file, h) for file, h in stream.tested if is_computed}
         self._tested_standard = [
             h[1:-1] for f, h in stream.tested if tested.get(h[1:-1]) == "" and self._exists(f, h)
         ]
@@ -59,6 +57,11 @@ class Includes:
             for header in dict.fromkeys(stream.included.get(site, ()))
         ]
         self._named += [(self._sites.index(site), header) for site, header in surprises]
+
+    @property
+    def is_known(self) -> bool:
+        """Whether `files` and `links` tell all that the compiler will read."""
+        return not (self._surprises or any(file.has_unfollowed_requests for file in self.files))
 
     def after(self, log: str) -> Includes | None:
         """The includes with the header that the compiler asked for in vain, if there is one."""
