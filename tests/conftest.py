@@ -26,10 +26,12 @@ UNCHECKED = (
     "test_an_export_keeps_its_promises_among_the_slices",
     "test_a_profile_has_the_name_of_each_kernel",
     "test_shards.py",
+    "test_nested_axes_may_have_different_operands",
     # A guarded thread is never idle, and a guarded recursion needs no stack.
     "test_blocks_are_packed_only_where",
     "test_packed_blocks_assemble",
     "test_a_batch_that_would_not_fill_the_gpu",
+    "test_a_batch_is_packed_for_one_devices_part",
     "test_stack.py",
     # They crash the GPU on purpose, or rank kernels by time.
     "test_a_fault_on_the_gpu_is_a_runtime_error",

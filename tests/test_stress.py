@@ -72,11 +72,12 @@ def test_jax_keeps_a_bounded_number_of_the_launches_of_dropped_modules():
     x = jax.ShapeDtypeStruct((4,), jnp.int32)
     affine = jk.Module(SOURCE, defines={"OFFSET": 0}).affine[0]
     for grid in range(1, 2301):
-        jax.eval_shape(lambda x, grid=grid, k=affine: k(grid, 4)(x, 1, jk.out(x)), x)
+        jax.eval_shape(lambda x, grid=grid, k=affine: k(grid, 53)(x, 1, jk.out(x)), x)
     del affine
     gc.collect()
     kept = [each for each in gc.get_objects() if type(each) is Launch]
-    assert sum(each.geometry.block == (4, 1, 1) for each in kept) < 2100
+    # No other test has this block, so their launches do not count.
+    assert sum(each.geometry.block == (53, 1, 1) for each in kept) < 2100
 
 
 def test_a_process_exits_cleanly_with_work_in_flight():
