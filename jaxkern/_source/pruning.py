@@ -217,7 +217,8 @@ class Pruner(Uses):
         if not self._has_host_code:
             return False
         needed, before = self._closure(()), len(self.dropped)
-        types = (d for d in self.dropped if d.category is not Category.FUNCTION and not d.parent)
+        types = (d for d in self.dropped if d.category is not Category.FUNCTION)
+        types = (d for d in types if not d.parent or d.words & {"typedef", "using"})
         gone = {name for declaration in (*types, *self._openings) for name in declaration.names}
         errors = list(errors)
         libraries = self._host_libraries(errors, needed)
@@ -413,7 +414,8 @@ class Pruner(Uses):
         namesakes = self._by_name.get(found.name, [])
         if parent:
             namesakes = [member for member in parent.members if member.name == found.name]
-        blames_host = _blames_host(message, gone)
+        is_alias = not found.words.isdisjoint(("typedef", "using")) and found.body is None
+        blames_host = _blames_host(message, gone) or (is_alias and self._has_host_type(found))
         changes_layout = parent and (
             _is_field(found) or found.category is Category.CLASS or "virtual" in found.words
         )
