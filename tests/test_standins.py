@@ -265,3 +265,9 @@ def test_pytorchs_float8_is_deduced_where_the_source_names_it():
         }}""")
     x = np.array([3, 0], jnp.float8_e4m3fn)
     assert np.asarray(cu.k(1, 1)(x, jk.out(x)), np.float32).tolist() == [3.25, -448]
+
+
+def test_a_tuple_has_its_size_and_its_elements():
+    before = "#include <tuple>\nusing Row = std::tuple<int, double, char>;"
+    cases = {"std::tuple_size<Row>::value": 3, "sizeof(std::tuple_element<1, Row>::type)": 8}
+    check(cases | {"std::tuple_size_v<Row>": 3}, before, "float")

@@ -122,7 +122,8 @@ def supply(used: set[str], declared: set[str], is_long: bool) -> tuple[list[str]
         elif header := next((h for h, p in _FROM_CUDA.items() if re.fullmatch(p, name)), None):
             headers.append(f"cuda/std/{header}")
             alias = "namespace numbers =" if name == "numbers" else "using"
-            lines.append(f"namespace std {{ {alias} ::cuda::std::{name}; }}")
+            if name not in ("tuple_size", "tuple_element"):  # CUDA's header puts these in std.
+                lines.append(f"namespace std {{ {alias} ::cuda::std::{name}; }}")
     return headers, "".join(line + "\n" for line in lines)
 
 
