@@ -81,6 +81,25 @@ CASES = {
             *["__builtin_sqrt(f)", "__builtin_sqrtf(d)", "sizeof(u_long) + sizeof(__uint32_t)"],
         ],
     ),
+    "thrust": Case(
+        """
+        #include <thrust/random.h>
+        __device__ thrust::default_random_engine after(unsigned seed, int n) {
+          thrust::default_random_engine engine(seed);
+          engine.discard(n);
+          return engine;
+        }
+        template <class Law> __device__ double draw(Law law, unsigned seed, int n) {
+          auto engine = after(seed, n);
+          return law(engine);
+        }
+        """,
+        [
+            *["after(0, 0)()", "after(~u, 12345)()", "thrust::minstd_rand0(u)()"],
+            "draw(thrust::uniform_real_distribution<float>(0, 1), u, 7)",
+            "draw(thrust::uniform_int_distribution<int>(-5, 900), u, 8)",
+        ],
+    ),
     "libraries": Case(
         """
         #include <algorithm>

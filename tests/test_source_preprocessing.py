@@ -231,9 +231,12 @@ def test_a_class_may_hold_one_that_holds_data_of_the_hosts():
         template <class T> using Array = Buffer<T, Pool<T>>;
         struct Index { struct Built { Array<int> keys; }; struct Entry { int a, b; }; };
         struct List { typedef std::shared_ptr<int> Item; Item first; enum { kMost = 5 }; };
+        template <class T> struct Block { void clear() { cudaMemset(data, 0, 4); } T* data; };
+        template <class T> struct Image : Block<T> { using Block<T>::clear; int width; };
         inline float pick(const std::vector<float>& all) { return all[0]; }
         __device__ float pick(float x) { return x; }"""
     assert compute(["sizeof(Index::Entry)", "pick(2)", "List::kMost"], before) == [8, 2, 5]
+    assert compute(["sizeof(Image<int>)"], before) == [16]
 
 
 def test_a_library_for_the_host_may_share_its_names_with_cudas():

@@ -121,6 +121,8 @@ class Pruner(Uses):
         """Drops what is not `needed` and names a type of the host, or one that went."""
         gone: set[str] = set()
         for found in self._all:
+            for member in filter(self._borrows_what_went, found.members if found.bases else ()):
+                self.dropped.setdefault(member, _HOST_CODE)
             if found in self.dropped and found.category is not Category.FUNCTION:
                 gone.update(() if found.specialized or self._is_unmarked(found) else found.names)
             if found in needed or found in self.dropped or "namespace" in found.words:
@@ -132,6 +134,16 @@ class Pruner(Uses):
                 gone.update(found.names if is_type else ())
         if gone:
             self._drop_unused()
+
+    def _borrows_what_went(self, member: Declaration) -> bool:
+        """Whether it is `using Base::f;`, and no `f` is left in that class."""
+        if "using" not in member.words or member.bases.start:
+            return False
+        bases = (
+            d for t in self._texts[member.first : member.stop] for d in self._by_name.get(t, ())
+        )
+        named = [m for base in bases for m in base.members if member.name in m.names]
+        return bool(named) and all(m in self.dropped for m in named)
 
     def _is_constrained(self, found: Declaration) -> bool:
         """Whether a type in its head may be one that it is *not* for."""

@@ -25,9 +25,11 @@ _SYSTEM_HEADERS = r"""(?x)
     |(omp|pthread|unistd|dirent|dlfcn|fcntl|getopt|glob|malloc|memory|errno|time|signal|ctype|locale
     |strings|aio|alloca|byteswap|cpuid|cxxabi|endian|execinfo|features|fnmatch|ftw|grp|iconv|ifaddrs
     |langinfo|libgen|libintl|mm_malloc|netdb|poll|pwd|regex|sched|semaphore|setjmp|spawn|sysexits
-    |syslog|termios|uchar|ucontext|utime|wchar|wctype|wordexp|x86intrin|[abeinpstwx]?mmintrin)\.h
+    |syslog|termios|uchar|ucontext|utime|values|argp|fts|iso646|mcheck|mntent|mqueue|openacc|pty
+    |quadmath|stdatomic|stdio_ext|syscall|termio|ulimit|utmpx?
+    |wchar|wctype|wordexp|x86intrin|[abeinpstwx]?mmintrin)\.h
     |any|atomic|barrier|bitset|c(ctype|errno|iso646|locale|setjmp|signal|time|uchar|wchar|wctype)
-    |charconv|chrono|codecvt|compare|condition_variable|coroutine|deque|exception|execution|expected
+    |charconv|ccomplex|chrono|codecvt|compare|condition_variable|coroutine|deque|exception|execution|expected
     |filesystem|format|forward_list|fstream|future|iomanip|ios|iosfwd|iostream|istream|latch|list
     |locale|map|memory|memory_resource|mutex|ostream|print|queue|random|ranges|regex
     |scoped_allocator|semaphore|set|shared_mutex|source_location|sstream|stack|stacktrace|stdexcept
@@ -105,6 +107,10 @@ _IF_NEEDED = {
     for prefix in ("", "make_")
 }
 _IF_NEEDED |= _each(FOLDER + "thrust_sequential.h", "thrust::seq thrust::device")
+_IF_NEEDED |= {
+    f"thrust::{name}": FOLDER + "thrust_random.h"
+    for name in words("random default_random_engine minstd_rand minstd_rand0")
+}
 _IF_NEEDED |= _each("thrust/pair.h", "thrust::pair thrust::make_pair")
 _IF_NEEDED |= _each("thrust/tuple.h", "thrust::tuple thrust::make_tuple thrust::get thrust::tie")
 _IF_NEEDED |= {
