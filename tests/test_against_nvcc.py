@@ -61,6 +61,9 @@ CASES = {
         #include <cuda.h>
         #include <cstdio>
         #include <string>
+        #include <stdint.h>
+        __device__ uint32_t early() { return -1; }
+        typedef unsigned int uint32_t;
         #define UNROLL #pragma unroll
         const float kHalf = 0.1f;
         static const double kTwice = 2 * kHalf, kMore = kTwice / 3;
@@ -77,7 +80,15 @@ CASES = {
         }
         """,
         [
-            *["kTwice", "kMore", "moved(i).b", "total(u)", "offsetof(Job, n)", "sizeof(Job)"],
+            *[
+                "early()",
+                "kTwice",
+                "kMore",
+                "moved(i).b",
+                "total(u)",
+                "offsetof(Job, n)",
+                "sizeof(Job)",
+            ],
             *["__builtin_sqrt(f)", "__builtin_sqrtf(d)", "sizeof(u_long) + sizeof(__uint32_t)"],
         ],
     ),

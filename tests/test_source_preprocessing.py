@@ -147,6 +147,8 @@ def test_the_functions_of_dependent_launch_need_no_include():
         ("__global__ void c() {}\n__global__ void k() { c<<<1, 1>>>(); }", "dynamic parallelism"),
         ("texture<float, 1> t;\n__global__ void k() { tex1Dfetch(t, 0); }", "Textures and surf"),
         ("__global__ void k(int* y) { *y = ({ 1; }); }", "GNU's extensions"),
+        ("#include <hdf5.h>\n#if H5_AT(1)\n#endif\n__global__ void k() {}", 'defines={"H5_AT'),
+        ("struct P { int a; };\n__global__ void k(P* p) { *p = {.a = 1}; }", "-std=c.*20"),
     ],
 )
 def test_what_is_not_supported_is_named(source, message):

@@ -177,6 +177,14 @@ def advise(
     macro = re.search(r'identifier "([A-Z\d_]+|[A-Z][a-z]{0,3})" is undefined', messages)
     if macro and not pruner.declares(macro[1]):
         yield f'If {macro[1]} is a macro from the build, pass defines={{"{macro[1]}": ...}}.'
+    for error in (e for e in errors if "function call is not allowed" in e.message):
+        if call := re.match(
+            r"\s*#\s*(?:el)?if\b.*?\b(?!defined)(\w+)\(", "".join(error.details[:1])
+        ):
+            yield (
+                f"If {call[1]} is a macro of a header for the host, which is left out, pass "
+                f'defines={{"{call[1]}(...)": 1}}, or 0.'
+            )
     if re.search(_LAUNCHES, messages):
         yield (
             "A kernel cannot launch kernels or call CUDA's runtime here: dynamic parallelism is "

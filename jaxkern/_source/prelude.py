@@ -136,7 +136,19 @@ class Supplier:
                 names.update("::".join((*found.scope, name)) for name in found.names)
             enums = (each for each in (found, *found.members) if "enum" in each.words)
             own.update(name for each in enums for name in each.names)
-        return names | standard.plain_names(own).difference(constants.types(True))
+        return (names - self._redeclared) | standard.plain_names(own).difference(
+            constants.types(True)
+        )
+
+    @functools.cached_property
+    def _redeclared(self) -> set[str]:
+        """The C library's types that the source uses before it declares them again."""
+        texts, types = self._stream.texts, constants.types(True)
+        firsts: dict[str, int] = {}
+        for found in self.scan.outline.declarations if self._stream.foreign else ():
+            for name in types.keys() & found.names:
+                firsts.setdefault(name, found.first)
+        return {name for name, first in firsts.items() if texts.index(name) < first}
 
     @functools.cached_property
     def _macros_left_to_the_source(self) -> set[str]:

@@ -64,7 +64,7 @@ _REPLACED = {"cub/cub.cuh": "cub.h", "thrust/complex.h": "thrust_complex.h", "cu
 _REPLACED |= dict.fromkeys(("assert.h", "cassert"), "assert.h")
 _BUILT_IN = words("""
     device_launch_parameters.h device_functions.h cuda_runtime_api.h driver_functions.h
-    channel_descriptor.h texture_fetch_functions.h
+    channel_descriptor.h texture_fetch_functions.h cuda_texture_types.h
 """)
 
 
