@@ -47,6 +47,15 @@ def test_a_shared_weight_has_one_gradient_however_many_the_examples():
     assert memory.temp_size_in_bytes <= 2 * (w.nbytes + xs.nbytes) < len(xs) * w.nbytes / 50
 
 
+def test_no_example_s_part_of_a_shared_gradient_is_lost(both_plans):
+    """Whole numbers sum exactly. The interpreter runs so long a batch on several threads."""
+    w, b, xs = jnp.zeros((32, 32)), jnp.zeros(32), np.float32(np.arange(4000 * 32) % 7)
+    xs = xs.reshape(-1, 32)
+    gradient = jit(jax.grad(lambda w: jax.vmap(dense, (0, None, None))(xs, w, b).sum()))
+    for _ in range(3):
+        np.testing.assert_array_equal(gradient(w), np.tile(xs.sum(0)[:, None], 32))
+
+
 def test_weights_may_be_shared_along_different_axes(both_plans):
     def nested(f):
         inner = jax.vmap(f, (0, None, 0))

@@ -33,6 +33,17 @@ void PoisonBuffer(const Buffer& buffer, std::span<char> memory) {
   std::ranges::fill(memory, char(byte));
 }
 
+// Whether several examples write one buffer, as they do the gradient of a weight that they share.
+bool ExamplesInteract(const Plan& plan) {
+  return std::ranges::any_of(plan.buffers, [&](const Buffer& buffer) {
+    bool is_shared = false;
+    for (size_t level = 0; level < plan.batch.size(); ++level) {
+      is_shared |= plan.batch[level] > 1 && buffer.strides[level] == 0;
+    }
+    return is_shared && buffer.bytes && buffer.access != Buffer::kInput;
+  });
+}
+
 class HostTransfers final : public Transfers {
   void Copy(void* to, const void* from, size_t bytes) const override {
     std::memcpy(to, from, bytes);
@@ -66,7 +77,8 @@ class State {
     const Plan& plan = opened ? *opened : plan_;
     if (!plan.examples) return;
     if (plan.rehearsal) return Rehearse(plan, operands, results, pool);
-    Run(plan.grid, plan.batch, plan.examples, pool,
+    // An interpreted atomic is a plain load and store, so those on one buffer need one thread.
+    Run(plan.grid, plan.batch, plan.examples, ExamplesInteract(plan) ? Pool{1, {}} : pool,
         [&](int64_t example) { return Prepare(plan, example, operands, results); });
   }
 
