@@ -69,6 +69,8 @@ CASES = {
         static const double kTwice = 2 * kHalf, kMore = kTwice / 3;
         struct Point { int a, b; };
         struct Job { char c; std::string* name; CUstream stream; FILE* log = nullptr; int n; };
+        struct Law { virtual void load(std::string& name) = 0; int n; };
+        struct Spring : Law { void load(std::string& name) override; float k; };
         __device__ Point moved(int n) { return (Point){n, n + 1}; }
         __device__ int total(size_t n) {
           register int sum = 0;
@@ -80,15 +82,8 @@ CASES = {
         }
         """,
         [
-            *[
-                "early()",
-                "kTwice",
-                "kMore",
-                "moved(i).b",
-                "total(u)",
-                "offsetof(Job, n)",
-                "sizeof(Job)",
-            ],
+            *["early()", "kTwice", "kMore", "moved(i).b", "total(u)"],
+            *["offsetof(Job, n)", "sizeof(Job)", "sizeof(Spring)"],
             *["__builtin_sqrt(f)", "__builtin_sqrtf(d)", "sizeof(u_long) + sizeof(__uint32_t)"],
         ],
     ),

@@ -235,6 +235,8 @@ def test_a_class_may_hold_one_that_holds_data_of_the_hosts():
         struct List { typedef std::shared_ptr<int> Item; Item first; enum { kMost = 5 }; };
         template <class T> struct Block { void clear() { cudaMemset(data, 0, 4); } T* data; };
         template <class T> struct Image : Block<T> { using Block<T>::clear; int width; };
+        template <class T> struct Volume { std::vector<T> all; T& operator()(int i); };
+        template <class T> T& Volume<T>::operator()(int i) { return all[i]; }
         inline float pick(const std::vector<float>& all) { return all[0]; }
         __device__ float pick(float x) { return x; }"""
     assert compute(["sizeof(Index::Entry)", "pick(2)", "List::kMost"], before) == [8, 2, 5]

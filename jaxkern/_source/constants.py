@@ -118,7 +118,7 @@ def types(is_long: bool) -> dict[str, str]:
         },
         **{f"__int{kind}_t": f"signed {signed[kind]}" for kind in ("8", "16", "32", "64")},
         **{f"__uint{kind}_t": f"unsigned {signed[kind]}" for kind in ("8", "16", "32", "64")},
-        **{"time_t": "long", "ssize_t": "long", "nullptr_t": "decltype(nullptr)"},
+        **{"ssize_t": "long", "nullptr_t": "decltype(nullptr)"},
     }
 
 

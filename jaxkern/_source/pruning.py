@@ -28,6 +28,7 @@ _NOT_VARIABLES = words("""
     const constexpr typedef using static_assert namespace template struct class union enum concept
 """)
 _CONSTRAINTS = words("enable_if enable_if_t requires is_same is_same_v conditional_t")
+_VIRTUAL = words("virtual override")
 _HOST_SCOPES = words("at c10 torch py pybind11")
 _HOST_ERROR = r"""(?x) namespace\ "(std|at|c10|torch|thrust)(::\w+)*"\ has\ no | exception\ handling
     | implied\ by\ constraint\ '[abcdSD]'
@@ -91,6 +92,11 @@ class Pruner(Uses):
             for member in found.members if found not in self.dropped else ():
                 if self._is_host_method(member) and self._is_plainly_host(member):
                     self.dropped[member] = _HOST_CODE
+                elif member.words & _VIRTUAL and self._is_for_host_type(member, member.head):
+                    self.dropped[member] = _HOST_CODE  # Another keeps the pointer to the table.
+                    self._substitutes[member] = (
+                        f"virtual __device__ void __jk_{member.first}() {{}}"
+                    )
             selector = found.head if found.specialized else found.parameters
             if self._is_for_host_type(found, selector):  # No kernel selects it.
                 self.dropped.setdefault(found, _HOST_CODE)
@@ -103,7 +109,7 @@ class Pruner(Uses):
         self._drop_dependents(self._closure(()) if self._openings else needed)
 
     def _is_for_host_type(self, found: Declaration, selector: range) -> bool:
-        has_default = not found.specialized and "=" in self._texts[selector.start : selector.stop]
+        has_default = "=" in self._texts[found.parameters.start : found.parameters.stop]
         is_chosen_by_it = not (found.is_kernel or has_default or self._is_constrained(found))
         return is_chosen_by_it and self._names_host_type(selector)
 
@@ -123,6 +129,8 @@ class Pruner(Uses):
         for found in self._all:
             for member in filter(self._borrows_what_went, found.members if found.bases else ()):
                 self.dropped.setdefault(member, _HOST_CODE)
+            if found.owner and self._has_lost([found.owner], found.name):  # `void A::f() {}`
+                self.dropped.setdefault(found, _HOST_CODE)
             if found in self.dropped and found.category is not Category.FUNCTION:
                 gone.update(() if found.specialized or self._is_unmarked(found) else found.names)
             if found in needed or found in self.dropped or "namespace" in found.words:
@@ -137,13 +145,14 @@ class Pruner(Uses):
 
     def _borrows_what_went(self, member: Declaration) -> bool:
         """Whether it is `using Base::f;`, and no `f` is left in that class."""
-        if "using" not in member.words or member.bases.start:
-            return False
-        bases = (
-            d for t in self._texts[member.first : member.stop] for d in self._by_name.get(t, ())
-        )
-        named = [m for base in bases for m in base.members if member.name in m.names]
-        return bool(named) and all(m in self.dropped for m in named)
+        is_borrowed = "using" in member.words and not member.bases.start
+        return is_borrowed and self._has_lost(self._texts[member.first : member.stop], member.name)
+
+    def _has_lost(self, classes: Iterable[str], name: str) -> bool:
+        """Whether the classes of these names had such members, and all of them went."""
+        owners = (found for each in classes for found in self._by_name.get(each, ()))
+        named = [member for owner in owners for member in owner.members if name in member.names]
+        return bool(named) and all(m in self.dropped or m.parent in self.dropped for m in named)
 
     def _is_constrained(self, found: Declaration) -> bool:
         """Whether a type in its head may be one that it is *not* for."""
@@ -156,9 +165,7 @@ class Pruner(Uses):
 
     def _is_host_method(self, found: Declaration) -> bool:
         is_function = found.category is Category.FUNCTION
-        return (
-            is_function and self._is_unmarked(found) and not found.words & {"virtual", "override"}
-        )
+        return is_function and self._is_unmarked(found) and not found.words & _VIRTUAL
 
     def _is_plainly_host(self, member: Declaration) -> bool:
         calls = set(self._texts[member.first : member.stop]).difference(
