@@ -71,6 +71,8 @@ CASES = {
         struct Job { char c; std::string* name; CUstream stream; FILE* log = nullptr; int n; };
         struct Law { virtual void load(std::string& name) = 0; int n; };
         struct Spring : Law { void load(std::string& name) override; float k; };
+        __host__ __device__ int both(int n);
+        __host__ int both(int n) { return n + 1; }
         __device__ Point moved(int n) { return (Point){n, n + 1}; }
         __device__ int total(size_t n) {
           register int sum = 0;
@@ -83,7 +85,7 @@ CASES = {
         """,
         [
             *["early()", "kTwice", "kMore", "moved(i).b", "total(u)"],
-            *["offsetof(Job, n)", "sizeof(Job)", "sizeof(Spring)"],
+            *["offsetof(Job, n)", "sizeof(Job)", "sizeof(Spring)", "both(i)"],
             *["__builtin_sqrt(f)", "__builtin_sqrtf(d)", "sizeof(u_long) + sizeof(__uint32_t)"],
         ],
     ),

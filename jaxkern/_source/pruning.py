@@ -205,11 +205,23 @@ class Pruner(Uses):
         if found.on_device or (found.specialized and found.name in self._device_names):
             return False
         if found.category is Category.FUNCTION:
-            return "constexpr" not in found.words
+            return "constexpr" not in found.words and not self._has_device_prototype(found)
         return (
             found.category is Category.OTHER
             and bool(found.names)
             and not found.words & _NOT_VARIABLES
+        )
+
+    def _has_device_prototype(self, function: Declaration) -> bool:
+        """For nvcc, the qualifiers of a function's declarations add up."""
+        return function.name in self._device_names and any(
+            other.category is Category.FUNCTION
+            and other.body is None
+            and other.qualified_name == function.qualified_name
+            and other.on_device
+            and not other.is_kernel
+            and heads.same_function(self._texts, function, other)
+            for other in self._by_name[function.name]
         )
 
     def _is_surely_host(self, found: Declaration) -> bool:
