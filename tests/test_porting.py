@@ -178,6 +178,23 @@ def test_a_call_of_host_code_says_that_it_was_dropped():
         compute(["g()"], "__host__ int g() { return 1; }")
 
 
+@pytest.mark.parametrize(
+    "own",
+    [
+        "float expf(int x) { return misspelt(x); }",
+        "namespace mine { float expf(int x) { return misspelt(x); } } using mine::expf;",
+    ],
+)
+def test_a_faulty_function_does_not_give_way_to_cudas_of_that_name(own):
+    with pytest.raises(jk.CompileError, match="misspelt"):
+        compute(["expf(2)"], HOST + own)
+
+
+def test_host_code_may_have_the_name_of_a_function_that_the_kernel_takes_from_cuda():
+    own = "namespace mine { float rsqrtf(float x) { return std::vector<float>(1, x)[0]; } }"
+    assert compute(["rsqrtf(0.25f)"], HOST + own) == [2]
+
+
 def test_a_header_read_twice_keeps_its_device_code(tmp_path):
     files = {
         "k.cu": """

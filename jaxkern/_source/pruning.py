@@ -12,7 +12,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 
-from jaxkern._source import blanking, heads, standins
+from jaxkern._source import blanking, heads, standard, standins
 from jaxkern._source.declarations import Category, Declaration, Outline
 from jaxkern._source.files import SourceFile
 from jaxkern._source.preprocess import Stream
@@ -465,6 +465,8 @@ class Pruner(Uses):
             )
             hides = parent and (parent.bases or found.name in self._by_name)
             return [found] if blames_host and is_alone and not hides else []
+        if not parent and standard.is_cudas(found.name) and (found.scope or not blames_host):
+            return []  # A call of it would silently get CUDA's function.
         if blames_host or self._is_surely_host(found):
             return [found]
         # With no other candidate left, a real use fails to compile.

@@ -26,6 +26,10 @@ _MATH = words("""
 _BUILT_IN = {*_MATH, *(name + "f" for name in _MATH)} | words("""
     abs labs llabs isnan isinf isfinite signbit size_t ptrdiff_t memcpy memset printf malloc free
 """)
+_EXTRAS = words("""
+    min max rsqrt rcbrt exp10 sincos sinpi cospi sincospi erfinv erfcinv erfcx normcdf normcdfinv
+    norm rnorm norm3d rnorm3d rhypot j0 j1 jn y0 y1 yn fdivide
+""")
 # The arguments that <cmath> turns into doubles if they are integers or of mixed types.
 _PROMOTED = {
     **dict.fromkeys(_MATH - words("frexp ldexp modf nan pow remquo scalbn"), "UNARY"),
@@ -80,6 +84,12 @@ _FROM_CUDA = {
     "cmath": r"lerp|isnormal|fpclassify",
 }
 _OF_COMPLEX = words("real imag conj norm arg")
+
+
+def is_cudas(name: str) -> bool:
+    """Whether a kernel may have a function of that name without any include."""
+    is_extra = name in _EXTRAS or name.removesuffix("f") in _EXTRAS
+    return is_extra or name in _BUILT_IN or name.startswith(("__", "atomic"))
 
 
 def unqualified(used: Collection[str]) -> frozenset[str]:
