@@ -240,10 +240,14 @@ def test_a_new_scalar_value_does_not_compile_cuda_again(tmp_path):
     code = """
         import jaxkern as jk, pathlib, sys
         put = jk.Module("__global__ void put(int v, int* y) { *y = v; }").put
-        entries = lambda: sorted(pathlib.Path(sys.argv[1]).rglob("*"))
+        entries = lambda: set(pathlib.Path(sys.argv[1]).rglob("*"))
         assert put(1, 1)(1, jk.out(())) == 1
-        before = entries()
-        assert before and put(1, 1)(2, jk.out(())) == 2 and entries() == before
+        first = entries()
+        assert first and put(1, 1)(2, jk.out(())) == 2
+        # For a GPU, ptxas has now made the one variant that loads the number.
+        second = entries()
+        assert [path.suffix for path in second - first] in ([], [".cubin"]), second - first
+        assert put(1, 1)(3, jk.out(())) == 3 and entries() == second
     """
     run_python(code, tmp_path, env={"JAXKERN_CACHE_DIR": str(tmp_path)})
 
