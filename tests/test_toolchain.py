@@ -6,6 +6,7 @@ import sys
 import jax
 import pytest
 from source_support import compute, write
+from support import run_python
 
 import jaxkern as jk
 from jaxkern._toolchain import ptxas, toolkit
@@ -53,6 +54,21 @@ def test_headers_and_ptxas_are_those_of_nvrtcs_version(search, tmp_path):
     assert toolkit.headers().folders == (f"{tmp_path}/same/include",)
     assert toolkit.program("ptxas") == f"{tmp_path}/same/bin/ptxas"
     assert "nvidia-cuda-cccl" in str(toolkit.missing_header("cub/cub.cuh"))
+
+
+def test_curands_wheel_may_lie_in_another_site_folder(tmp_path):
+    folders, names = toolkit.headers().folders, ("cuda_fp16.h", "curand_kernel.h")
+    if any(all(os.path.isfile(f"{f}/{h}") for h in names) for f in folders):
+        pytest.skip("the cuRAND that lies beside the runtime's headers comes first")
+    major = toolkit.major_version()
+    folder = "curand" if major == 12 else f"cu{major}"
+    write(tmp_path, {f"nvidia/{folder}/include/curand_kernel.h": "#define FROM_THE_WHEEL 7"})
+    code = """
+        import sys, jaxkern as jk
+        sys.path.insert(0, sys.argv[1])
+        assert jk.Module("#include <curand_kernel.h>").evaluate("FROM_THE_WHEEL") == 7
+    """
+    run_python(code, tmp_path)
 
 
 def test_missing_headers_are_needed_only_by_sources_that_include_them(search, tmp_path):
