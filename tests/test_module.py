@@ -132,9 +132,7 @@ def test_a_first_result_is_traced_once_and_leaves_pathfinder_unrun_and_whole(tmp
         cu, traces = jk.Module("__global__ void k(int* y) { *y = 7; }"), []
         seven = jax.jit(lambda: traces.append(1) or cu.k(1, 1)(jk.out(())))
         assert seven() == seven() == 7 and len(traces) == 1
-        import cuda.bindings
-        if not cuda.bindings.__version__.startswith(("13.3.", "13.4.")):  # These call it anyway.
-            assert not [name for name in sys.modules if name.startswith("cuda.pathfinder.")]
+        assert not [name for name in sys.modules if name.startswith("cuda.pathfinder.")]
         from cuda.pathfinder import load_nvidia_dynamic_lib
         assert "nvrtc" in load_nvidia_dynamic_lib("nvrtc").abs_path
         import cuda.pathfinder

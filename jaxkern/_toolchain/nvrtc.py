@@ -70,9 +70,11 @@ def _load(found: toolkit.Nvrtc) -> None:
         ctypes.CDLL(path)
     library = ctypes.CDLL(found.path, ctypes.RTLD_GLOBAL)  # They look among global symbols first.
     # Up to 12.9.6, as PyTorch may pin, they ask only cuda-pathfinder, which takes no version.
-    if older := sys.modules.get("cuda.bindings._bindings.cynvrtc"):
-        answer = types.SimpleNamespace(_handle_uint=library._handle)
-        vars(older)["load_nvidia_dynamic_lib"] = lambda name: answer
+    # 13.3 and 13.4 ask it too, and running it would be a sixth of a first result.
+    answer = types.SimpleNamespace(_handle_uint=library._handle)
+    for name in ("cuda.bindings._bindings.cynvrtc", "cuda.bindings._internal.nvrtc"):
+        if loader := sys.modules.get(name):
+            vars(loader)["load_nvidia_dynamic_lib"] = lambda *_, **__: answer
 
 
 def supported_architectures() -> list[int]:

@@ -1,8 +1,7 @@
 """Puts off running `cuda.pathfinder` until something uses it.
 
-cuda-python's bindings import one function of it, to find NVRTC. jaxkern has loaded NVRTC by then,
-so all but 13.3 and 13.4 never call it. Yet that import is two thirds of theirs, and a quarter of a
-first result.
+cuda-python's bindings import one function of it, to find NVRTC. jaxkern loads NVRTC for them, so
+they never call it. Yet that import is two thirds of theirs, and a sixth of a first result.
 `importlib.util.LazyLoader` would run the package as soon as the function is named.
 """
 
