@@ -207,6 +207,7 @@ class Kernel:
         self._settings = settings
         self._lookup = lookup or _Lookup(function.name)
         self._instances: dict[tuple[Any, ...], Kernel] = {}
+        self._launchers: dict[tuple[Any, ...], Launcher] = {}  # by sizes, of those without symbols
 
     @staticmethod
     def from_pointer(ptr: Any, *, declarations: str | None = None) -> Kernel:
@@ -351,15 +352,18 @@ class Kernel:
             >>> print(cu.scale(threads=x.size)(x, 2, jk.out(x), n=x.size))
             [0. 2. 4.]
         """
+        sizes: tuple[Any, ...] = grid, block, shared, threads, cluster, tape
+        is_plain = cooperative is False and symbols is None and not misplaced and _are_plain(sizes)
+        if is_plain and (known := self._launchers.get(sizes)):
+            return known
         name = self._function.name
         if misplaced:
             raise ArgumentError(
                 f"{name} takes grid, block and shared by position, but got {3 + len(misplaced)} "
                 f"values.\n  {geometry.second_call(name)}"
             )
-        sizes: tuple[Any, ...] = grid, block, shared, threads, cluster, tape
-        is_plain = type(cooperative) is bool and _are_plain(sizes)
-        shape = (_known_shape if is_plain else _shape)(name, sizes, cooperative)
+        is_known = type(cooperative) is bool and _are_plain(sizes)
+        shape = (_known_shape if is_known else _shape)(name, sizes, cooperative)
         if symbols is not None and not (
             isinstance(symbols, Mapping) and all(isinstance(key, str) for key in symbols)
         ):
@@ -367,11 +371,17 @@ class Kernel:
                 f"{name}: symbols maps names of variables to arrays, but got {describe(symbols)}."
             )
         values = dict(symbols) if symbols else {}
+        # A launch pickles by its kernel. `self` would make a cycle, which keeps device memory.
+        k = Kernel(self._function, self._dispatch, self._settings, self._lookup)
 
         def launch(*args: Any, **kwargs: Any) -> Any:
             """Launches the kernel, and returns its outputs: one array, a tuple, or None."""
-            return self._dispatch.call(self._function, shape, self._settings, values, args, kwargs)
+            return k._dispatch.call(k._function, shape, k._settings, values, args, kwargs)
 
+        if is_plain:
+            if len(self._launchers) >= MOST_PROGRAMS:
+                self._launchers.clear()
+            self._launchers[sizes] = launch
         return launch
 
     @property

@@ -182,13 +182,12 @@ class Module:
         return state.functions[name]
 
     def __getattr__(self, name: str) -> ModuleFunction:
-        if name != "_jaxkern" and (known := self._jaxkern.functions.get(name)) is not None:
-            return known
         # Python and notebooks probe for such names, and that must compile nothing.
-        is_probe = name == "_jaxkern" or (name.startswith("_") and name.endswith("_"))
-        if is_probe:
+        is_probe = name.startswith("_") and name.endswith("_")
+        if name == "_jaxkern" or (is_probe and name not in self._jaxkern.functions):
             raise AttributeError(name)
-        return self[name]
+        function = vars(self)[name] = self[name]  # An eager launch then need not come by here.
+        return function
 
     def __dir__(self) -> list[str]:
         return sorted({"define", "evaluate", "from_file", *self._jaxkern.unit.names()})

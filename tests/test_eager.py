@@ -86,6 +86,7 @@ def test_a_repeated_call_is_bound_once(bound):
         ("float", "float32", [0.1, 0.2, 0.0, -0.0, 3, 2**53 + 2**29 + 1, 1e-42, np.inf, 0.3, 0.1]),
         ("double", "float64", [0.1, 1 + 2**-52, 1e300, -1e-310, -0.0, np.float64(0.7), np.nan, 2]),
         ("long long", "int64", [1, 2**62 + 1, -(2**63), np.int64(-5), True, 0, 7]),
+        ("int", "int32", [1, 2**31 - 1, 0, -(2**31), 2**24 + 1, np.uint8(9), np.int64(-5), True]),
         ("unsigned", "uint32", [1, 2**32 - 1, 0, np.uint8(9), 2**31]),
         ("short", "int16", [1, -2, 2**15 - 1, 0]),
         ("bool", "bool", [True, False, 1, 0, np.True_]),
@@ -114,9 +115,11 @@ def test_changing_numbers_are_not_bound_again(bound, lowered, x64):
             assert_array_equal(module.scale(1, 4)(x, i / 4, jk.out(x)), X * i / 4)
             got = module.mixed(1, 4)(x, 1 + i * 2**-40, b=0.5 * i, n=i, y=jk.out(x))
             assert_array_equal(got, i * i * X + 0.5 * i)
+            got = module.bits["int"](1, 1)(2**24 + i, jk.out(4))
+            assert np.asarray(got).view(np.int32) == 2**24 + i
             step = Step(0.5 * i, 1, 2.0 * i, [0.5, 8.0 * i])
             assert module.step(1, 1)(step, jk.out(1)) == 10.5 * i + 1
-    assert len(bound) == len(lowered) == 6
+    assert len(bound) == len(lowered) == 8
 
 
 def test_a_number_that_had_been_fixed_may_start_to_change():
@@ -134,6 +137,8 @@ def test_a_number_that_had_been_fixed_may_start_to_change():
         ("float", 4, [1.5, 2.5, 3.5], 1e39, "it would become inf"),
         ("float", 4, [1.5, 2.5, 3.5], 1e-60, "it would become 0"),
         ("int", 4, [1, 2, 3], 2**31, "does not fit in -2147483648 to 2147483647"),
+        ("int", 4, [1, 2, 3], -(2**31) - 1, "does not fit in -2147483648"),
+        ("int", 4, [*np.arange(3)], np.int64(2**32 + 1), "does not fit in -2147483648"),
         ("int", 4, [1, 2, 3], 2.0, "Pass an integer"),
         ("unsigned", 4, [1, 2, 3], -1, "does not fit in 0 to"),
         ("bool", 1, [0, 1, 1], 2, "does not fit in 0 to 1"),

@@ -245,7 +245,8 @@ def _packer(run: _Run, trails: list[Trail], numbers: list[Any]) -> Packer | None
         with contextlib.suppress(Unkeyed):
             packer = Packer(run.cells, trails, numbers)
             packed, bound = packer.packed(numbers), run.operands[-1]
-            if packed is not None and np.array_equal(np.float32(packed), bound):
+            sent = np.float32(packed) if isinstance(packed, float) else packed
+            if sent is not None and np.array_equal(sent, bound):
                 return packer
     return None
 

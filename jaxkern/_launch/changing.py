@@ -83,12 +83,12 @@ def without_numbers(launch: Launch) -> Launch:
     return dataclasses.replace(launch, binding=dataclasses.replace(launch.binding, parameters=()))
 
 
-def is_one_float(cells: Sequence[Cell]) -> bool:
-    """Whether the operand is a Python float, which JAX sends sooner than an array."""
-    return [cell.dtype for cell in cells] == ["float32"] and not jax.enable_x64.value
+def is_one_number(cells: Sequence[Cell]) -> bool:
+    """Whether the operand is a Python float or int, which spares each call making an array."""
+    return [cell.dtype for cell in cells] in (["float32"], ["int32"]) and not jax.enable_x64.value
 
 
-def loading(launch: Launch, cells: list[Cell]) -> tuple[Launch, np.ndarray | float]:
+def loading(launch: Launch, cells: list[Cell]) -> tuple[Launch, np.ndarray | float | int]:
     """The launch that loads those numbers from one more operand, and that operand."""
     binding, data = launch.binding, b""
     parameters, scalars = [bytearray(each) for each in binding.parameters], list(binding.scalars)
@@ -98,8 +98,8 @@ def loading(launch: Launch, cells: list[Cell]) -> tuple[Launch, np.ndarray | flo
         data += cell.read(binding.parameters)
         parameters[cell.parameter][cell.offset : cell.offset + cell.size] = bytes(cell.size)
     array: np.ndarray = np.frombuffer(data, np.uint8)
-    if is_float := is_one_float(cells):
-        array = array.view(np.float32).reshape(())
+    if is_number := is_one_number(cells):
+        array = array.view(cells[0].dtype).reshape(())
     buffer = Buffer("changing numbers", Role.INPUT, array.shape, array.dtype, True)
     binding = dataclasses.replace(
         binding,
@@ -107,7 +107,7 @@ def loading(launch: Launch, cells: list[Cell]) -> tuple[Launch, np.ndarray | flo
         buffers=(*binding.buffers, buffer),
         scalars=tuple(scalars),
     )
-    return dataclasses.replace(launch, binding=binding), float(array) if is_float else array
+    return dataclasses.replace(launch, binding=binding), array.item() if is_number else array
 
 
 def _changed(ctype: CType, trail: Trail, offset: int, old: bytes, new: bytes) -> Iterator[Cell]:

@@ -12,13 +12,13 @@ import enum
 import operator
 import struct
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import numpy as np
 
 from jaxkern._arguments.markers import Const, InOut, Out, TensorMap
-from jaxkern._launch.changing import Cell, Trail, is_one_float
+from jaxkern._launch.changing import Cell, Trail, is_one_number
 from jaxkern._launch.repeats import Tally
 from jaxkern._types import MOST_NESTING
 
@@ -118,7 +118,8 @@ def _members(value: Any, key: list[Any]) -> list[tuple[Any, Any]]:
     return members
 
 
-class Route(NamedTuple):
+@dataclasses.dataclass(eq=False, repr=False, slots=True)  # Slots are read sooner than a tuple.
+class Route:
     """The way from a call's arrays to its result."""
 
     run: Callable[..., Any]
@@ -143,7 +144,7 @@ def picking(
     for operand in operands:
         if places.get(id(operand)):
             order.append(places[id(operand)].pop(0))
-        elif type(operand) in (np.ndarray, float):
+        elif type(operand) in (np.ndarray, float, int):
             order.append(len(arrays) + len(constants))
             constants.append(operand)
         else:
@@ -173,25 +174,31 @@ class Packer:
             raise Unkeyed
         changing = [places[cell.trail] for cell in cells]
         formats = [_format(cell, numbers[i]) for cell, i in zip(cells, changing, strict=True)]
-        self._changing = changing
-        self._floats = [i for i, letter in zip(changing, formats, strict=True) if letter in "fd"]
         self._fixed = [(i, number) for i, number in enumerate(numbers) if i not in changing]
-        self._is_one_float = is_one_float(cells)
+        self._changing = [(i, letter in "fd") for i, letter in zip(changing, formats, strict=True)]
+        self._is_one_number = is_one_number(cells)
         self._pack = struct.Struct("<" + "".join(formats)).pack
 
-    def packed(self, numbers: list[Any]) -> np.ndarray | float | None:
+    def packed(self, numbers: list[Any]) -> np.ndarray | float | int | None:
         """The operand, or None if binding must look at the numbers."""
         for i, number in self._fixed:
             if numbers[i] != number:
                 return None
+        values = []
         try:
-            for i in self._floats:  # Outside this range it may be refused, or be rounded twice.
-                number = float(numbers[i])
-                if not 1e-37 < abs(number) < 9e15 and number:
-                    return None
-            if self._is_one_float:
-                return number
-            return np.frombuffer(self._pack(*[numbers[i] for i in self._changing]), _BYTE)
+            for i, is_float in self._changing:
+                number = numbers[i]
+                if is_float:
+                    number = number if type(number) is float else float(number)
+                    # Outside this range it may be refused, or be rounded twice.
+                    if not (1e-37 < number < 9e15 or -9e15 < number < -1e-37 or number == 0):
+                        return None
+                    if self._is_one_number:
+                        return number
+                elif self._is_one_number:
+                    return int(number) if -(2**31) <= number < 2**31 else None
+                values.append(number)
+            return np.frombuffer(self._pack(*values), _BYTE)
         except (struct.error, OverflowError):
             return None
 
