@@ -337,3 +337,19 @@ def test_many_equal_launches_are_lowered_for_a_gpu_as_one_function():
     assert_array_equal(jax.jit(repeated(41))(X), -X)
     assert_array_equal(jax.jit(jax.vmap(repeated(41)))(np.stack([X, -X])), [-X, X])
     assert_array_equal(jax.jit(jax.grad(lambda x: repeated(41)(x).sum()))(X), [-1] * 4)
+
+
+@pytest.mark.parametrize(
+    ("launch", "want"),
+    [
+        (lambda x: cu.minus(1, 1)(x, 2 * x, jk.inout(x)), [0, 2, 3, 4]),
+        (lambda x: cu.minus(1, 1)(x, 2 * x, jk.out(4, fill=x[3])), [3, 4, 4, 4]),
+        (lambda x: cu.minus(1, 1)(x, X, jk.out(4, fill=5)), [5, 5, 5, 5]),
+        (lambda x: cu.minus(0, 1)(x, 2 * x, jk.inout(x)), X),
+        (lambda x: cu.untidy(1, 1)(jk.out(1), jk.scratch(1)), [1]),
+    ],
+)
+def test_a_call_that_is_traced_again_gives_the_same_program(launch, want):
+    first, second = (jax.make_jaxpr(lambda x: launch(x))(X) for _ in range(2))
+    assert str(first) == str(second)
+    assert_array_equal(jax.jit(launch)(X), want)

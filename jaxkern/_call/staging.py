@@ -24,8 +24,13 @@ with jax.core.eval_context():
     """The type of the current trace outside any transformation."""
 
 
+def is_writer(trace: Any) -> bool:
+    """Whether it writes what is bound into a program, as it is."""
+    return type(trace).__name__ == "DynamicJaxprTrace"
+
+
 def is_staged(trace: Any) -> bool:
     """Whether a program is being built, as by `jit` or `scan`. An eager `vmap` builds none."""
-    while trace is not None and type(trace).__name__ != "DynamicJaxprTrace":
+    while trace is not None and not is_writer(trace):
         trace = getattr(trace, "parent_trace", None)
     return trace is not None

@@ -20,7 +20,7 @@ from jaxkern._arguments.fields import hint
 from jaxkern._arguments.markers import Const, InOut, Out, TensorMap
 from jaxkern._arguments.scalars import poisoning
 from jaxkern._call import meshes
-from jaxkern._call.staging import UNTRANSFORMED, current_trace, is_staged
+from jaxkern._call.staging import UNTRANSFORMED, current_trace, is_staged, is_writer
 from jaxkern._compile.base import Function, Unit
 from jaxkern._errors import Error, LaunchError
 from jaxkern._launch import changing, origins, repeats, routes
@@ -49,7 +49,8 @@ nvrtc.import_meanwhile(
 MOST_PROGRAMS = 2048
 """A module keeps so many programs, and as many routes to programs."""
 
-_EAGER, _TRANSFORMED, _STAGED = range(3)  # The second is eager too, but under `vmap` or `grad`.
+# The second is eager too, but under `vmap` or `grad`. The last is staged with neither.
+_EAGER, _TRANSFORMED, _STAGED, _WRITTEN = range(4)
 # Operands are in the order of such arguments. Names and fields may come in any.
 _FLAT = (jax.Array, np.ndarray, np.generic, int, float, Out, InOut, Const, type(None))
 _ALLOWED = (None, "allow")
@@ -84,7 +85,7 @@ class Dispatcher:
         """
         trace, mode = current_trace(), _EAGER
         if type(trace) is not UNTRANSFORMED:
-            mode = _STAGED if is_staged(trace) else _TRANSFORMED
+            mode = _WRITTEN if is_writer(trace) else _STAGED if is_staged(trace) else _TRANSFORMED
         # These are all that `prepare` reads besides the arguments.
         parts = [function, id(shape), settings, mode, options.state(), origins.current()]
         parts += _x64.value, poisoning.value, rehearsing.value, _transfer_guard.value, len(args)
@@ -112,6 +113,7 @@ class Dispatcher:
         if key is not None:
             with contextlib.suppress(Unkeyed):
                 is_ordered = not named and all(isinstance(value, _FLAT) for value in args)
+                run = _without_jit(launch, run) if mode == _WRITTEN else run
                 route = _route(launch, run, arrays, is_ordered, results, returned)
                 names = [parameter.name for parameter in launch.compiled.signature]
                 trails = routes.trails_of(args, kwargs, symbols, names) if run.cells else []
@@ -125,7 +127,7 @@ class Dispatcher:
             run = _Run(self.jitted(_apply, (static, fills)), values, cells, repeats.tally(static))
             return run, run.function(*meshes.make_varying(values))
 
-        if mode == _STAGED:
+        if mode in (_STAGED, _WRITTEN):
             return started(launch, (), operands, [])
         launch = dataclasses.replace(launch, specialize=False)
         history = self._history(changing.without_numbers(launch), mode)
@@ -222,6 +224,20 @@ def _check_written(name: str, shape: Geometry, binding: Binding, target: Device)
                 f"{buffer.dtype}{list(buffer.shape)}.\n"
                 "  Round the grid up, use threads=n, or give the output a fill."
             )
+
+
+def _without_jit(launch: Launch, run: _Run) -> _Run:
+    """Binds the primitive itself if `_apply` would add nothing, which is quicker to trace.
+
+    A transformation is better off with the `jit`, whose transformed program JAX remembers.
+    """
+    from jaxkern._launch.primitive import launch_p
+
+    shapes = [launch.binding.buffers[i].shape for i in launch.binding.operands]
+    given = [x.shape if isinstance(x, jax.Array) else None for x in run.operands]
+    if given != shapes or 0 in launch.geometry.grid:
+        return run
+    return run._replace(function=functools.partial(launch_p.bind, launch=launch, batch=()))
 
 
 def _route(
