@@ -47,8 +47,8 @@ def work(arguments: argparse.Namespace) -> None:
     if arguments.without_barriers:
         from jaxkern._call import custom_call
 
-        assert callable(custom_call._fenced)
-        custom_call._fenced = list
+        assert callable(custom_call.fenced)
+        custom_call.fenced = list
     for line in sys.stdin:
         faulthandler.dump_traceback_later(HUNG_SECONDS, exit=True)
         program = Program(int(line))
