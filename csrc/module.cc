@@ -5,6 +5,7 @@
 
 #include "cpu/refusal.h"
 #include "cuda/fft_bindings.h"
+#include "cuda/record.h"
 #include "images.h"
 #include "schedule.h"
 #include "target.h"
@@ -42,6 +43,11 @@ NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // JAX's caches hold images until the process ends.
   m.def("targets", &DescribeTargets, "The name, platform, state type and handlers of each target.");
   m.def("launch_count", [] { return launch_count.load(); }, "Launches on a GPU, or rehearsed.");
+  m.def(
+      "recorded_count", [] { return cuda::recorded_count.load(); },
+      "Those of them in XLA's record stage.");
+  m.attr("introduce") = nb::capsule(reinterpret_cast<void*>(&cuda::Introduce));
+  m.def("register_recording", &cuda::RegisterRecording);
   m.def("refusal", [](const nb::bytes& image) {
     std::string refusal = cpu::FindRefusal(View(image));
     return nb::bytes(refusal.data(), refusal.size()).attr("decode")("utf-8", "replace");

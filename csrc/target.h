@@ -18,13 +18,14 @@ inline constexpr TargetNames kLaunchTargets = {"jaxkern_launch_v1", "jaxkern_lau
                                                "jaxkern_launch_uneven_v1"};
 
 struct Target {
-  const char* name;      // versioned, since exports store it
-  const char* platform;  // "cpu" or "CUDA"
-  XLA_FFI_TypeId* state_id;
-  const XLA_FFI_TypeInfo* state_info;
-  XLA_FFI_Handler* instantiate;
-  XLA_FFI_Handler* initialize;  // may be null
-  XLA_FFI_Handler* execute;
+  const char* name = nullptr;      // versioned, since exports store it
+  const char* platform = nullptr;  // "cpu" or "CUDA"
+  XLA_FFI_TypeId* state_id = nullptr;
+  const XLA_FFI_TypeInfo* state_info = nullptr;
+  XLA_FFI_Handler* instantiate = nullptr;
+  XLA_FFI_Handler* initialize = nullptr;  // optional
+  XLA_FFI_Handler* execute = nullptr;
+  XLA_FFI_Handler* record = nullptr;  // optional: see cuda/record.h
 };
 
 inline std::vector<Target>& Targets() {
@@ -35,9 +36,11 @@ inline std::vector<Target>& Targets() {
 // Call it from the initialiser of a variable beside the handlers. `State` has a static TypeId `id`.
 template <class State>
 bool AddTarget(const char* name, const char* platform, XLA_FFI_Handler* instantiate,
-               XLA_FFI_Handler* initialize, XLA_FFI_Handler* execute) {
+               XLA_FFI_Handler* initialize, XLA_FFI_Handler* execute,
+               XLA_FFI_Handler* record = nullptr) {
   static constexpr XLA_FFI_TypeInfo info = xla::ffi::MakeTypeInfo<State>();
-  Targets().push_back({name, platform, &State::id, &info, instantiate, initialize, execute});
+  Targets().push_back(
+      {name, platform, &State::id, &info, instantiate, initialize, execute, record});
   return true;
 }
 

@@ -22,6 +22,8 @@ verify.is_on = True
 UNCHECKED = (
     # They read the program, or measure it.
     "test_launches_are_captured_in_cuda_graphs",
+    "test_a_scan_of_one_kernel_is_a_graph",
+    "test_each_kernel_of_a_long_chain",
     "test_barriers_copy_no_donated_inout",
     "test_an_export_keeps_its_promises_among_the_slices",
     "test_a_profile_has_the_name_of_each_kernel",

@@ -1,6 +1,8 @@
 // Loads images, and resolves their kernels and variables on each device.
 #include "cuda/kernel.h"
 
+#include <sys/mman.h>
+
 #include <cstring>
 
 #include "images.h"
@@ -53,6 +55,21 @@ std::shared_ptr<LoadedKernel> LoadedKernel::For(const Plan& plan, std::string_vi
 
 LoadedKernel::LoadedKernel(const Plan& plan, std::shared_ptr<const std::string> image)
     : image_(std::move(image)), library_(plan.symbol.empty() ? nullptr : Load(plan)) {}
+
+LoadedKernel::~LoadedKernel() {
+  if (lent_) madvise(lent_, image_->size(), MADV_DONTNEED);  // The memory, but not its address.
+}
+
+std::string_view LoadedKernel::Lent() {
+  std::lock_guard lock(mutex_);
+  if (!lent_) {
+    void* pages = mmap(nullptr, image_->size(), PROT_READ | PROT_WRITE,
+                       MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (pages == MAP_FAILED) throw std::bad_alloc();
+    lent_ = static_cast<char*>(std::memcpy(pages, image_->data(), image_->size()));
+  }
+  return {lent_, image_->size()};
+}
 
 LoadedKernel::Library LoadedKernel::Load(const Plan& plan) const {
   CUlibrary library;

@@ -31,6 +31,12 @@ class LoadedKernel {
 
   LoadedKernel(const Plan& plan, std::shared_ptr<const std::string> image);
   LoadedKernel(const LoadedKernel&) = delete;
+  ~LoadedKernel();
+
+  bool IsCubin() const { return library_ && image_->starts_with("\177ELF"); }
+  // A copy of the image for XLA to load, which lives as long as this does. XLA knows a loaded image
+  // by its address, and may forget it only later, so that address is never used again.
+  std::string_view Lent();
 
   // Resolves the kernel on the device of `stream`, the first time.
   OnDevice& On(int device, CUstream stream, const Plan& plan);
@@ -41,6 +47,7 @@ class LoadedKernel {
 
   std::shared_ptr<const std::string> image_;  // the driver loads lazily from it
   Library library_;
+  char* lent_ = nullptr;
   std::mutex mutex_;
   std::map<int, std::unique_ptr<OnDevice>> devices_;
 };

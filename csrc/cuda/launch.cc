@@ -6,6 +6,7 @@
 
 #include "cuda/handlers.h"
 #include "cuda/kernel.h"
+#include "cuda/record.h"
 #include "cuda/transfers.h"
 #include "schedule.h"
 
@@ -39,6 +40,8 @@ struct Site {
   std::string packed;           // all parameters
   std::vector<size_t> offsets;  // of each in `packed`
   std::shared_ptr<LoadedKernel> kernel;
+  std::mutex recording;
+  std::map<int, LastNode> nodes;  // by device
 };
 
 CUtensorMap Encode(const Plan& plan, const TensorMap& map, void* address) {
@@ -105,8 +108,9 @@ struct Gpu {
   ffi::RemainingRets results;
 };
 
-void Run(const Site& site, CUstream stream, int device, ffi::RemainingArgs operands,
-         ffi::RemainingRets results) {
+// Calls `use` with a `Gpu` that is ready to follow the call's plan.
+void WithGpu(const Site& site, CUstream stream, int device, ffi::RemainingArgs operands,
+             ffi::RemainingRets results, const auto& use) {
   LoadedKernel::OnDevice& kernel = site.On(device, stream);
   std::optional<Plan> opened;
   if (site.plan.open) opened = site.plan.Opened(operands, results, StreamTransfers(stream));
@@ -119,11 +123,63 @@ void Run(const Site& site, CUstream stream, int device, ffi::RemainingArgs opera
   // Runs of one executable on one device share a stream, so the order of queueing is all it takes.
   std::unique_lock lock(kernel.variables, std::defer_lock);
   if (plan.writes_variables || !plan.symbols.empty()) lock.lock();
-  Gpu gpu{plan, kernel, stream, parameters, operands, results};
-  Follow(plan, gpu);
+  use(Gpu{plan, kernel, stream, parameters, operands, results});
 }
 
-const bool kAdded = Handlers<Site>::Add(kLaunchTargets);
+void Run(const Site& site, CUstream stream, int device, ffi::RemainingArgs operands,
+         ffi::RemainingRets results) {
+  WithGpu(site, stream, device, operands, results, [](Gpu gpu) { Follow(gpu.plan, gpu); });
+}
+
+// Whether the call is one launch that needs nothing else. A recorded node has no attributes, and
+// XLA may load a copy of the kernel for it, with variables of its own.
+bool IsOneNode(const Site& site) {
+  const Plan& plan = site.plan;
+  return !plan.open && plan.examples <= plan.examples_per_launch && site.kernel->IsCubin() &&
+         !plan.cooperative && !plan.cluster[0] && plan.attributes.empty() && plan.symbols.empty() &&
+         !plan.writes_variables;
+}
+
+// Follows a plan as `Gpu` does, but its launch becomes a node of XLA's graph.
+struct Graph : Gpu {
+  void Launch(Dim3 grid) const {
+    std::vector<abi::Argument> values;
+    for (size_t i = 0; i < plan.parameters.size(); ++i) {
+      values.push_back({parameters[i], std::ssize(plan.parameters[i])});
+    }
+    std::lock_guard lock(site.recording);
+    auto cubin = [&] { return site.kernel->Lent(); };
+    recorder.Launch(plan, {grid, values, kernel.function, cubin, waits}, site.nodes[device]);
+    recorded_count.fetch_add(1, std::memory_order_relaxed);
+  }
+
+  const Recorder& recorder;
+  Site& site;
+  int device;
+  bool waits;
+};
+
+// Only a call with the attribute `record` becomes a node. That says whether its kernel waits.
+ffi::Error Record(Invocation invocation, Site* site, CUstream stream, int32_t device,
+                  ffi::RemainingArgs operands, ffi::RemainingRets results,
+                  ffi::Dictionary attributes) {
+  return Guard([&] {
+    Recorder recorder(invocation);
+    if (!attributes.contains("record") || !IsOneNode(*site)) return recorder.LeaveToCapture();
+    ffi::ErrorOr<bool> waits = attributes.get<bool>("record");
+    CheckIntact(waits.has_value());
+    WithGpu(*site, stream, device, operands, results, [&](Gpu gpu) {
+      Graph graph{gpu, recorder, *site, device, *waits};
+      Follow(gpu.plan, graph);
+    });
+  });
+}
+
+XLA_FFI_DEFINE_HANDLER(kRecord, Record,
+                       Handlers<Site>::BindCall(ffi::Ffi::Bind().Ctx<Invocation>()));
+XLA_FFI_Handler* record = kRecord;
+
+const bool kAdded = Handlers<Site>::Add(kLaunchTargets, InRecordStage<record>);
 
 }  // namespace
 }  // namespace jaxkern::cuda

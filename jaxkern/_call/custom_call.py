@@ -15,8 +15,8 @@ from jax.interpreters import mlir
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import stablehlo
 
-from jaxkern._arguments.binding import Binding, Buffer
-from jaxkern._call import meshes, partition
+from jaxkern._arguments.binding import Binding, Buffer, Role
+from jaxkern._call import meshes, partition, recording
 from jaxkern._call.layout import Layout, check_fits
 from jaxkern._types import Shape
 
@@ -28,6 +28,7 @@ def custom_call(
     attributes: dict[str, Any],
     binding: Binding,
     layout: Layout,
+    fillers: int = 0,
 ) -> Sequence[Any]:
     """Calls `target`. A buffer that is written and has a starting value is an aliased operand."""
     buffers, given, results = binding.buffers, binding.operands, binding.results
@@ -70,7 +71,12 @@ def custom_call(
     )
     stored_ctx = ctx.replace(avals_in=stored_in, avals_out=stored_out)
     with _named(ctx, attributes["kernel"]):
-        written = call(stored_ctx, *operands, **attributes)
+        written = list(call(stored_ctx, *operands, **attributes))
+    outputs = [place for place, i in enumerate(results) if buffers[i].role is Role.OUTPUT]
+    for place in outputs[:1] * fillers:  # In place, and inside the barriers.
+        filler = jax.ffi.ffi_lowering(recording.FILLER, operand_output_aliases={0: 0})
+        avals = [stored_out[place]]
+        (written[place],) = filler(ctx.replace(avals_in=avals, avals_out=avals), written[place])
     return _convert(ctx, restore, fenced(written), stored_out, ctx.avals_out)
 
 

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 from jax.interpreters import mlir
 
+from jaxkern._call import recording
 from jaxkern._errors import ToolchainError
 
 LAUNCH = "jaxkern_launch_v1"
@@ -64,7 +65,8 @@ def register() -> None:
             if _is_up(platform):
                 if name not in split:  # Those are more names of a handler, with the same state.
                     jax.ffi.register_ffi_type(f"{name}_{platform}", state, platform=platform)
-                jax.ffi.register_ffi_target(name, handlers, platform=platform)
+                if not ((name, platform) == (LAUNCH, "CUDA") and recording.start(native(), name)):
+                    jax.ffi.register_ffi_target(name, handlers, platform=platform)
                 _registered.add((name, platform))
             elif platform == "CUDA":
                 # JAX's plugin can compile for a topology without a GPU, and must then know the

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 from typing import Any
 
 import jax
@@ -34,3 +35,18 @@ def is_staged(trace: Any) -> bool:
     while trace is not None and not is_writer(trace):
         trace = getattr(trace, "parent_trace", None)
     return trace is not None
+
+
+_LOOPS = {inspect.unwrap(each).__code__: each for each in (jax.lax.scan, jax.lax.while_loop)}
+
+
+def loop() -> object:
+    """The innermost of `lax.scan` and `lax.while_loop` that is tracing its body, or None.
+
+    Neither a trace nor a lowering rule is told, so this looks at the callers. It is only a hint: a
+    function that JAX has traced before is not traced again for a loop.
+    """
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_code not in _LOOPS:
+        frame = frame.f_back
+    return frame and _LOOPS[frame.f_code]

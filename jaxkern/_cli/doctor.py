@@ -14,7 +14,8 @@ import jax
 import numpy as np
 
 import jaxkern
-from jaxkern._call import registry
+from jaxkern._arch import HOPPER
+from jaxkern._call import recording, registry
 from jaxkern._errors import ToolchainError
 from jaxkern._target import driver
 from jaxkern._toolchain import cache, nvrtc, tile, toolkit
@@ -64,6 +65,7 @@ def _checks() -> Iterator[tuple[str, Check, bool]]:
     yield "cuFFT", _cufft, False
     yield "driver", _driver, False
     yield "devices", _devices, True
+    yield "CUDA graphs", _graphs, False
     yield "cache", _cache, True
     yield "test launch", _launch, True
 
@@ -118,6 +120,17 @@ def _capability() -> int:
 def _devices() -> str:
     devices = jax.local_devices()
     return f"{len(devices)} x {devices[0].device_kind}; the target is {jaxkern.device()}"
+
+
+def _graphs() -> str:
+    if jax.default_backend() != "gpu":
+        raise ToolchainError("They need a GPU.")
+    registry.register()
+    if not recording.is_on():
+        return f"XLA captures each launch, since {recording.obstacle() or 'it has no record stage'}"
+    if jaxkern.device().capability < HOPPER:
+        return "XLA's record stage, without dependent launch, which takes sm_90"
+    return "XLA's record stage, with dependent launch"
 
 
 def _cache() -> str:

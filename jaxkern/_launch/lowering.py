@@ -10,7 +10,7 @@ from jaxkern._call import meshes, registry
 from jaxkern._call.custom_call import custom_call
 from jaxkern._call.layout import layout
 from jaxkern._errors import Error
-from jaxkern._launch import plan, program
+from jaxkern._launch import graphs, plan, program
 from jaxkern._launch.launch import Launch
 from jaxkern._types import Shape
 
@@ -39,18 +39,23 @@ def lower(
     shapes = [aval.shape for aval in ctx.avals_in]
     is_for_effect = launch.binding.returns_nothing  # It runs on one device, with whole operands.
     devices = 1 if is_for_effect else meshes.automatic_devices(ctx)
+    node = None
     if platform == "cpu" and not launch.rehearsed:
         places = layout(launch.binding, shapes, batch, None, devices)
         code = program.for_cpu(launch, compiled)
     else:
         alignments = functools.partial(program.alignments, launch, compiled)
         places = layout(launch.binding, shapes, batch, alignments, devices)
-        code = program.for_gpu(launch, compiled, places)
+        node = graphs.node(ctx, launch, compiled, places) if platform == "cuda" else None
+        code = program.for_gpu(launch, compiled, places, bool(node and node.waits))
     key, image = registry.publish(ctx, code.image, by_key=bool(compiled.pointer))
     peers = meshes.cpu_peers(ctx) if platform == "cpu" and not is_for_effect else (1, False)
-    attributes = {
+    attributes: dict[str, Any] = {
         "kernel": compiled.name,
         "plan": plan.encode(launch, code, places, key, peers),
         "image": image,
     }
-    return custom_call(ctx, operands, registry.LAUNCH, attributes, launch.binding, places)
+    if node:
+        attributes["record"] = code.waits
+    fillers = node.fillers if node else 0
+    return custom_call(ctx, operands, registry.LAUNCH, attributes, launch.binding, places, fillers)

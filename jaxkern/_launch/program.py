@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import struct
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from jaxkern._arch import ALWAYS_FITS, INTERPRETER_ARCH, real_arch
 from jaxkern._arguments.binding import Slot
@@ -41,6 +41,15 @@ class Program:
     fold: Fold | None = None  # None for a launch an example
     written: tuple[str, ...] = ()  # the variables that the handler resets before each launch
     stack: int = 0
+    waits: bool = False  # for the kernel before it, and so may start early
+
+
+class _Changes(NamedTuple):
+    """What to change in a kernel, besides loading its traced scalars."""
+
+    constants: Constants = ()
+    waits: bool = False
+    batch: Batch | None = None
 
 
 def gpu_target(name: str, traced: Device) -> Device:
@@ -96,52 +105,60 @@ def alignments(launch: Launch, compiled: Compiled) -> list[int]:
 
 def for_cpu(launch: Launch, compiled: Compiled) -> Program:
     """The interpreter loops over a batch, so that each example sees only its own memory."""
-    return _single(launch, compiled)
+    return _single(launch, compiled, _Changes())
 
 
-def for_gpu(launch: Launch, compiled: Compiled, layout: Layout) -> Program:
+def for_gpu(launch: Launch, compiled: Compiled, layout: Layout, may_wait: bool) -> Program:
     """In a rehearsal `compiled` is the interpreter's, and only the image's form differs."""
     reserved = stack.needed(compiled)
-    constants = specializing.chosen(launch, compiled, layout.examples)
+    waits = may_wait and _can_wait(compiled)
+    changes = _Changes(specializing.chosen(launch, compiled, layout.examples), waits)
     if layout.examples > 1:
         from jaxkern._launch import batching
         from jaxkern._ptx.passes.kernel import Unrewritable
 
         try:
-            return replace(_batched(launch, compiled, layout, constants), stack=reserved)
+            return replace(_batched(launch, compiled, layout, changes), stack=reserved, waits=waits)
         except Unrewritable as reason:
             batching.warn_of_loop(launch, layout.examples, reason, layout.is_symbolic)
-    single = _single(launch, compiled, constants)
-    return replace(single, written=variables.written(compiled), stack=reserved)
+    single = _single(launch, compiled, changes)
+    return replace(single, written=variables.written(compiled), stack=reserved, waits=waits)
 
 
-def _single(launch: Launch, compiled: Compiled, constants: Constants = ()) -> Program:
+def _can_wait(compiled: Compiled) -> bool:
+    from jaxkern._ptx.passes.dependent import can_wait
+
+    assert compiled.ptx is not None
+    return can_wait(parse(compiled.ptx), compiled.symbol)
+
+
+def _single(launch: Launch, compiled: Compiled, changes: _Changes) -> Program:
     """The program for one example at a time."""
     if compiled.pointer:
         from jaxkern._launch.pointers import pointer_image
 
         return Program(pointer_image(compiled), "", *with_scalars(launch), launch.geometry)
-    image = _image(launch, compiled, constants)
+    image = _image(launch, compiled, changes)
     return Program(image, compiled.symbol, *with_scalars(launch), launch.geometry)
 
 
-def _batched(launch: Launch, compiled: Compiled, layout: Layout, constants: Constants) -> Program:
+def _batched(launch: Launch, compiled: Compiled, layout: Layout, changes: _Changes) -> Program:
     from jaxkern._launch import batching
     from jaxkern._ptx.passes.kernel import Unrewritable
 
     batching.check_foldable(launch, compiled, layout)
     if packed := batching.packed(launch, compiled, layout.examples):
         with contextlib.suppress(Unrewritable):
-            return _folded(launch, compiled, layout, packed, constants)
+            return _folded(launch, compiled, layout, packed, changes)
     fold = batching.fold(launch, layout.examples)
-    program = _folded(launch, compiled, layout, fold, constants)
+    program = _folded(launch, compiled, layout, fold, changes)
     too_large = Unrewritable("the batch has more blocks than a grid can", "Use a smaller grid.")
     batching.warn_of_loop(launch, -(-layout.examples // fold.examples_per_launch), too_large)
     return program
 
 
 def _folded(
-    launch: Launch, compiled: Compiled, layout: Layout, fold: Fold, constants: Constants
+    launch: Launch, compiled: Compiled, layout: Layout, fold: Fold, changes: _Changes
 ) -> Program:
     from jaxkern._ptx.passes.batch import Batch, reciprocal
 
@@ -159,7 +176,7 @@ def _folded(
         block = (fold.pack * each.width, 1, 1)
         shape = replace(shape, block=block, shared=fold.pack * each.dynamic_stride)
     parameters += tuple(struct.pack("<q", value) for value in (*values, 0))
-    image = _image(launch, compiled, constants, batch)
+    image = _image(launch, compiled, changes._replace(batch=batch))
     return Program(image, compiled.symbol, parameters, slots, shape, fold)
 
 
@@ -171,19 +188,18 @@ def with_scalars(launch: Launch) -> tuple[tuple[bytes, ...], tuple[Slot, ...]]:
     return binding.parameters + (bytes(8),) * len(slots), binding.slots + slots
 
 
-def _image(
-    launch: Launch, compiled: Compiled, constants: Constants, batch: Batch | None = None
-) -> bytes:
+def _image(launch: Launch, compiled: Compiled, changes: _Changes) -> bytes:
     """A cubin where the kernel was compiled to one, and otherwise the interpreter's image."""
-    is_changed = bool(batch or constants or launch.binding.scalars)
-    if compiled.cubin and not is_changed:
+    is_changed = bool(any(changes) or launch.binding.scalars)
+    releases = "launch_dependents" in (compiled.ptx or "")
+    if compiled.cubin and not is_changed and not releases:
         return compiled.cubin
     assert compiled.ptx is not None
-    threads = launch.geometry.threads
-    most = threads if threads > ALWAYS_FITS else None
-    module = (
-        _rewritten(launch, compiled, constants, batch, most) if is_changed else parse(compiled.ptx)
-    )
+    module = _rewritten(launch, compiled, changes) if is_changed else parse(compiled.ptx)
+    if releases:
+        from jaxkern._ptx.passes.dependent import never_release
+
+        module = never_release(module)
     if compiled.cubin:
         from jaxkern._ptx.printer import to_text
         from jaxkern._toolchain.ptxas import assemble
@@ -194,13 +210,7 @@ def _image(
     return decode(module, compiled.symbol, compiled.sources)
 
 
-def _rewritten(
-    launch: Launch,
-    compiled: Compiled,
-    constants: Constants,
-    batch: Batch | None,
-    max_threads: int | None,
-) -> Module:
+def _rewritten(launch: Launch, compiled: Compiled, changes: _Changes) -> Module:
     from jaxkern._ptx.passes import rewrite
     from jaxkern._ptx.passes.kernel import Unrewritable
     from jaxkern._ptx.passes.scalars import TracedScalar
@@ -208,8 +218,11 @@ def _rewritten(
     assert compiled.ptx is not None
     buffers = [launch.binding.buffers[scalar.buffer] for scalar in launch.binding.scalars]
     scalars = tuple(TracedScalar(*fields) for fields in launch.binding.scalar_loads)
+    module, threads = parse(compiled.ptx), launch.geometry.threads
+    most = threads if threads > ALWAYS_FITS else None
+    constants, waits, batch = changes
     try:
-        return rewrite(parse(compiled.ptx), compiled.symbol, scalars, batch, max_threads, constants)
+        return rewrite(module, compiled.symbol, scalars, batch, most, constants, waits)
     except Unrewritable as reason:
         if batch is not None:
             raise

@@ -15,6 +15,7 @@ from typing import Any
 import jax
 from jax.interpreters import mlir
 
+from jaxkern._call import staging
 from jaxkern._launch.launch import Launch
 
 MANY = 32
@@ -29,10 +30,13 @@ class Tally:
     def __init__(self) -> None:
         self._trace: Callable[[], object] = lambda: None
         self.count = 0
+        self.loop: object = (
+            None  # `lax.scan` or `lax.while_loop`, if it was made in the body of one
+        )
 
     def add(self, trace: Any) -> None:
         if self._trace() is not trace:
-            self._trace, self.count = weakref.ref(trace), 0
+            self._trace, self.count, self.loop = weakref.ref(trace), 0, staging.loop()
         self.count += 1
 
 

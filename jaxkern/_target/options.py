@@ -29,7 +29,8 @@ def _checked_arch(arch: object, origin: str) -> str:
     return arch
 
 
-def _flag(name: str) -> bool | None:
+def flag(name: str) -> bool | None:
+    """A switch in the environment, or None if it is not set."""
     value = os.environ.get(name, "").strip().lower()
     if not value:
         return None
@@ -49,11 +50,11 @@ def current() -> Options:
     if arch is None and os.environ.get("JAXKERN_ARCH"):
         arch = _checked_arch(os.environ["JAXKERN_ARCH"], "JAXKERN_ARCH")
     if use_reference is None:
-        use_reference = _flag("JAXKERN_USE_REFERENCE")
+        use_reference = flag("JAXKERN_USE_REFERENCE")
     if checked is None:
-        checked = _flag("JAXKERN_CHECKED")
+        checked = flag("JAXKERN_CHECKED")
     if specialize is None:
-        specialize = _flag("JAXKERN_SPECIALIZE")
+        specialize = flag("JAXKERN_SPECIALIZE")
     return Options(arch, bool(use_reference), bool(checked), specialize)
 
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from jaxkern._ptx.ir import Module
 from jaxkern._ptx.passes.batch import Batch, fold_batch
+from jaxkern._ptx.passes.dependent import wait_first
 from jaxkern._ptx.passes.kernel import fit_registers, isolate
 from jaxkern._ptx.passes.pack import pack_blocks
 from jaxkern._ptx.passes.scalars import TracedScalar, load_scalars
@@ -20,6 +21,7 @@ def rewrite(
     batch: Batch | None = None,
     max_threads: int | None = None,
     constants: Constants = (),
+    waits: bool = False,
 ) -> Module:
     """The kernel with a pointer for each scalar, and then the batch's parameters, after its own."""
     module = isolate(module, symbol)
@@ -30,5 +32,8 @@ def rewrite(
     if batch:
         module = verified(fold_batch(module, symbol, batch))
     if batch and batch.footprint:
-        return verified(pack_blocks(module, symbol, batch.footprint, batch.pack))
-    return fit_registers(module, symbol, max_threads) if max_threads else module
+        module = verified(pack_blocks(module, symbol, batch.footprint, batch.pack))
+    elif max_threads:
+        module = fit_registers(module, symbol, max_threads)
+    # Last, since the others put loads first.
+    return verified(wait_first(module, symbol)) if waits else module
