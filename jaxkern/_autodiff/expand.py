@@ -8,12 +8,14 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import math
 
 from jaxkern._autodiff import library, meetings, sums, tree
 from jaxkern._autodiff.activity import is_sum
 from jaxkern._autodiff.arithmetic import piece
-from jaxkern._autodiff.code import Copier, number
+from jaxkern._autodiff.code import Copier, float_of, number
 from jaxkern._autodiff.neighbours import merge_neighbours
+from jaxkern._autodiff.rounds import sum_in_rounds
 from jaxkern._autodiff.simplify import pruned
 from jaxkern._autodiff.tree import Node, Routine, constant
 from jaxkern._ptx import ir, opcodes
@@ -25,7 +27,7 @@ _MOST_EARLY = 16  # words that are loaded before they are needed
 
 
 def expand(routine: Routine, capability: int) -> Routine:
-    routine = merge_neighbours(routine)
+    routine = sum_in_rounds(merge_neighbours(routine))
     opcodes_of = collections.defaultdict(set)
     for each in tree.instructions(routine.body):
         opcodes_of[tree.memory_of(each)].add(each.opcode)
@@ -52,6 +54,8 @@ class _Expander(Copier):
         super().__init__()
         self.routine, self.narrow, self.capability = routine, narrow, capability
         self.products: dict[ir.Operand, Instruction] = {}
+        # For a product that skips zeros: the plain product, and whether that counts.
+        self.plain: dict[ir.Operand, tuple[Register, Register]] = {}
         sines, cosines = (
             {x.operands[1] for x in tree.instructions(routine.body) if x.spelling == spelling}
             for spelling in _TURNS
@@ -63,10 +67,15 @@ class _Expander(Copier):
         name = old.modifiers[0] if old.opcode == "jk" else None
         if name == "times":
             self.products[old.operands[0]] = old
-            self.bind(old, [self._product(old, None)])
+            self._multiply(old, *self._factors(old))
+        elif self._is_scaling(old):
+            plain, counts = self.plain[old.operands[1]]
+            self._multiply(old, plain, self.operand(old.operands[2]), counts)
         elif old.spelling in ("add.f32", "add.f64") and self.products.keys() & old.operands[1:]:
             other, product = sorted(old.operands[1:], key=self.products.__contains__)
-            self.bind(old, [self._product(self.products[product], self.operand(other))])
+            (a, b, counts), addend = self._factors(self.products[product]), self.operand(other)
+            fused = code.op(a.bits, f"fma.rn.f{a.bits}", a, b, addend)
+            self.bind(old, [code.select(counts, fused, addend)])
         elif old.spelling in _TURNS and old.operands[1] in self.angles:
             both = code.op(64, f"jk.{library.SINE_AND_COSINE}.f32", self.operand(old.operands[1]))
             self.bind(old, [piece(code, both, 32, _TURNS.index(old.spelling))])
@@ -85,17 +94,35 @@ class _Expander(Copier):
         else:
             super().instruction(old)
 
-    def _product(self, times: Instruction, addend: Register | None) -> Register:
-        """Zero times anything is zero. ptxas makes the choice a predicate on the product."""
+    def _factors(self, times: Instruction) -> tuple[Register, Register, Register]:
+        """With whether their product counts, since zero times anything is zero.
+
+        A chain of products passes that on, and so chooses only once, at its end.
+        """
         code, kind = self.code, times.modifiers[-1]
         a, b = map(self.operand, times.operands[1:])
         zero = number(0, a.bits)
-        counts = code.op(1, f"setp.neu.{kind}", a, zero)
+        if times.operands[1] in self.plain:
+            a, counts = self.plain[times.operands[1]]
+            counts = code.op(1, f"setp.neu.and.{kind}", a, zero, counts)
+        else:
+            counts = code.op(1, f"setp.neu.{kind}", a, zero)
         if "either" in times.modifiers:
             counts = code.op(1, f"setp.neu.and.{kind}", b, zero, counts)
-        if addend is None:
-            return code.select(counts, code.op(a.bits, f"mul.{kind}", a, b), zero)
-        return code.select(counts, code.op(a.bits, f"fma.rn.{kind}", a, b, addend), addend)
+        return a, b, counts
+
+    def _is_scaling(self, old: Instruction) -> bool:
+        """Whether it multiplies such a product by a constant that leaves a zero as it is."""
+        if old.spelling not in ("mul.f32", "mul.f64") or old.operands[1] not in self.plain:
+            return False
+        factor = float_of(old.operands[2]) if isinstance(old.operands[2], Register) else None
+        return factor is not None and math.isfinite(factor)
+
+    def _multiply(self, old: Instruction, a: Register, b: Register, counts: Register) -> None:
+        """ptxas makes the choice a predicate on the product."""
+        product = self.code.op(a.bits, f"mul.f{a.bits}", a, b)
+        self.plain[old.operands[0]] = product, counts
+        self.bind(old, [self.code.select(counts, product, number(0, a.bits))])
 
     def _narrow_access(self, old: Instruction, kind: str) -> None:
         code, place, count = self.code, tree.element(old), opcodes.access(old)[1]

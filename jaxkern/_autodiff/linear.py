@@ -354,7 +354,7 @@ class Integers:
         self._forms, self._entering = collections.ChainMap({}, settled), loop
         guards, is_exact = self.guards(loop.again, True, outer)
         counted = [guard for guard in guards if guard.terms.get(loop, 0) > 0]
-        counted = [g for g in counted if all(_is_outside(a, loop, inside) for a in g.terms)]
+        counted = [g for g in counted if all(is_outside(a, loop, inside) for a in g.terms)]
         self._forms, self._entering = settled, None
         is_exact = is_exact and len(guards) == len(counted) == 1
         found = [self._trips(loop, guard, outer, is_exact) for guard in counted]
@@ -406,7 +406,7 @@ _SPECIALS = {"%laneid": (0, 31)}
 _OPPOSITES = {"lt": "ge", "ge": "lt", "le": "gt", "gt": "le", "eq": "ne", "ne": "eq"}
 
 
-def _is_outside(atom: Atom, loop: Loop, inside: set[Register]) -> bool:
+def is_outside(atom: Atom, loop: Loop, inside: set[Register]) -> bool:
     """Whether it is the loop's counter, or the same in every iteration."""
     if isinstance(atom, Loop):
         return atom is loop or not any(each.register in inside for each in atom.carried)

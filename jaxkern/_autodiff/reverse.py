@@ -7,6 +7,9 @@
 Straight code finds its values in registers. An iteration of a loop computes them again, from its
 index and from what it cannot compute: that is `jk.recall`ed. Once all that no cotangent needs is
 dropped, the recalls that remain go on a tape. A loop that only sums leaves none.
+
+A loop whose iterations pass no derivative to each other, such as a scatter over a row of a sparse
+matrix, is retraced in its own order. It then recalls nothing, not even its length.
 """
 
 from __future__ import annotations
@@ -132,6 +135,7 @@ class _ReverseSweep(Copier):
         self.activity, self.threads = adjoints.activity, adjoints.threads
         self.cotangents: dict[BitSlot, Register] = {}
         self.current: tuple[Register, Register] | None = None  # the index, in each sweep
+        self.onward: set[Loop] = set()  # those that are retraced in their own order
         nodes = list(tree.walk(self.threads.routine.body))
         self.reads = collections.Counter(r for node in nodes for r in tree.read(node))
         self.places = {id(node): place for place, node in enumerate(nodes)}
@@ -158,13 +162,18 @@ class _ReverseSweep(Copier):
         return all(self.places[id(store)] < self.places[id(outermost)] for store in stores)
 
     def loop(self, old: Loop) -> None:
-        """An inner loop is not run again."""
-        within = collections.Counter(r for node in tree.walk([old]) for r in tree.read(node))
-        self._recall(self.ahead.last[old])
-        for node in tree.walk([old]):
-            for result in tree.written(node):
-                if self.reads[result] > within[result]:
-                    self._recall(result)
+        """An inner loop is not run again, unless there is no tape to recall its results from."""
+        if old in self.onward:
+            super().loop(old)
+            return
+        for result in (self.ahead.last[old], *self._results(old)):
+            self._recall(result)
+
+    def _results(self, loop: Loop) -> list[Register]:
+        """What it writes that is read after it."""
+        within = collections.Counter(r for node in tree.walk([loop]) for r in tree.read(node))
+        written = (result for node in tree.walk([loop]) for result in tree.written(node))
+        return [result for result in written if self.reads[result] > within[result]]
 
     def _recompute(self, old: Loop, index: Register) -> None:
         self.current = self.ahead.get(self.ahead.last[old]), index
@@ -201,7 +210,7 @@ class _ReverseSweep(Copier):
                 continue
             self.code.location = node.location
             if isinstance(node, Loop):
-                self._retrace_loop(node)
+                (self._retrace_onward if self._goes_onward(node) else self._retrace_loop)(node)
             elif tree.memory_of(node):
                 self._retrace_access(node)
             elif opcodes.effect(node) & Effect.ORDERS:
@@ -218,6 +227,42 @@ class _ReverseSweep(Copier):
         for slot, value in own.items():
             if slot.register not in inside:
                 self._add(slot, self.code.select(condition, value, number(0, value.bits)))
+
+    def _goes_onward(self, old: Loop) -> bool:
+        """Whether its iterations may be retraced in any order, and counting down is not free."""
+        if old in self.onward:
+            return True
+        integers = self.threads.integers
+        loops = [node for node in tree.walk([old]) if isinstance(node, Loop)]
+        carried = [register for loop in loops for register in tree.written(loop)]
+        is_counted = all(integers.trips[loop].is_exact for loop in loops)
+        if is_counted and all(register in integers.steps for register in carried):
+            return False
+        # No load here sees a sum made here, so the shadows that it adds to are not those it reads.
+        for each in tree.instructions(old.body):
+            is_scatter = each.opcode == "red" and is_sum(each)
+            if not (is_scatter or tree.is_pure(each) or self._is_still_there(each)):
+                return False
+        results = (result for loop in loops for result in self._results(loop))
+        if any(map(self.activity.is_active, (*carried, *results))):
+            return False
+        self.onward.update(loops)
+        return True
+
+    def _retrace_onward(self, old: Loop) -> None:
+        code, outer = self.code, (self.cotangents, self.values)
+        self.cotangents, self.values = {}, collections.ChainMap({}, self.values)
+        with code.loop() as new:
+            for each in old.carried:
+                self.values[each.register] = code.carry(new, self.get(each.first))
+            self.nodes(old.body)
+            self.retrace(old.body)
+            found = self._leave(old, new, {}, tree.defined_in(old))
+            code.advance(new, {self.get(c.register): self.get(c.next) for c in old.carried})
+            new.again = self.get(old.again)
+        self.cotangents, self.values = outer
+        for slot, value in found:
+            self._add(slot, value)
 
     def _retrace_loop(self, old: Loop) -> None:
         code, inside, trips = self.code, tree.defined_in(old), self.threads.integers.trips[old]

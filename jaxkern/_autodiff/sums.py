@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 from jaxkern._autodiff import tree, warps
 from jaxkern._autodiff.code import Code, number
 from jaxkern._autodiff.tree import Loop, Node, constant, value_of
-from jaxkern._autodiff.values import total
 from jaxkern._ptx import ir
 from jaxkern._ptx.ir import Instruction, Register
 
@@ -57,7 +57,11 @@ def expand(code: Code, add: Instruction, is_global: bool, capability: int) -> li
     if kind in _ONES and capability < 90:
         return [_swapped(code, place, value, kind)][: add.opcode == "atom"]
     if "together" in add.modifiers:
-        _add_together(code, place, list(values), kind, "whole" in add.modifiers)  # type: ignore[arg-type]
+        is_full = tree.TRUE if "whole" in add.modifiers else warps.is_full(code)
+        with code.when(code.negation(is_full)):
+            _add_each(code, place, list(values), kind)  # type: ignore[arg-type]
+        with code.when(is_full):
+            add_by_warp(code, [add])
     elif values[1:] and not (is_global and capability >= 90 and kind != "f64"):
         _add_each(code, place, list(values), kind)  # type: ignore[arg-type]
     else:
@@ -83,38 +87,21 @@ def _add_each(code: Code, place: ir.Element, values: list[Register], kind: str) 
             code.emit(f"red.add.{kind}", place._replace(at=own), value)
 
 
-def _add_together(
-    code: Code, place: ir.Element, values: list[Register], kind: str, is_whole: bool
-) -> None:
-    """All lanes add to one place, so a whole warp sums first.
-
-    Of several values, each lane keeps half at each step and hands over the rest. Four then take
-    six shuffles, and not twenty.
-    """
-    is_full = tree.TRUE if is_whole else warps.is_full(code)
-    lane, count = code.special("laneid"), len(values)
-    with code.when(code.negation(is_full)):
-        _add_each(code, place, values, kind)
-    with code.when(is_full):
-        for bit in (16, 8)[: count.bit_length() - 1]:
-            is_upper = code.op(1, "setp.ne.u32", code.op(32, "and.b32", lane, bit), 0)
-            pairs = zip(values[: len(values) // 2], values[len(values) // 2 :], strict=True)
-            shuffle = warps.Shuffle("bfly", bit, 31, warps.FULL)
-            values = [
-                total(
-                    code,
-                    code.select(is_upper, b, a),
-                    warps.shuffled(code, shuffle, code.select(is_upper, a, b)),
-                )
-                for a, b in pairs
-            ]
-        width = 32 // count
-        whole = warps.summed(code, values[0], 32 - width)
-        base = place.at.base if isinstance(place.at.base, Register) else constant(0, 32)
-        index = code.op(
-            base.bits, f"cvt.u{base.bits}.u32", code.op(32, "shr.u32", lane, width.bit_length() - 1)
-        )
-        offset = code.op(base.bits, f"mad.lo.s{base.bits}", index, whole.bits // 8, base)
-        own = place._replace(at=place.at._replace(base=offset)) if count > 1 else place
-        with code.when(code.op(1, "setp.eq.u32", code.op(32, "and.b32", lane, width - 1), 0)):
-            code.emit(f"red.add.{kind}", own, whole)
+def add_by_warp(code: Code, adds: list[Instruction]) -> None:
+    """One atomic for copies of a sum, in each of which all 32 lanes add to one place."""
+    lane, kind = code.special("laneid"), adds[0].modifiers[-1]
+    places: list[Any] = [add.operands[0] for add in adds]
+    values: list[Any] = [value for add in adds for value in ir.lanes(add.operands[1])]
+    whole = warps.summed_apart(code, values)
+    bases = [place.at.base or constant(0, 32) for place in places]
+    bits, first = bases[0].bits, places[0].at.offset
+    gaps = [constant(place.at.offset - first, bits) for place in places]
+    width, count = 32 // len(values), len(values) // len(adds)
+    index = code.op(32, "and.b32", code.op(32, "shr.u32", lane, width.bit_length() - 1), count - 1)
+    index = code.op(bits, f"cvt.u{bits}.u32", index)
+    # The gap is apart from the base, since it is the same each time round a loop.
+    gap = code.op(bits, f"mad.lo.s{bits}", index, whole.bits // 8, warps.own_of(code, gaps))
+    base = code.op(bits, f"add.s{bits}", warps.own_of(code, bases), gap)
+    is_first = code.op(1, "setp.eq.u32", code.op(32, "and.b32", lane, width - 1), 0)
+    with code.when(is_first if width > 1 else tree.TRUE):
+        code.emit(f"red.add.{kind}", places[0]._replace(at=places[0].at._replace(base=base)), whole)

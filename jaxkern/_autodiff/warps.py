@@ -47,6 +47,36 @@ def summed(code: Code, value: Register, segments: int = 0) -> Register:
     return value
 
 
+def _has_bit(code: Code, bit: int) -> Register:
+    """Whether the lane's number has it."""
+    return code.op(1, "setp.ne.u32", code.op(32, "and.b32", code.special("laneid"), bit), 0)
+
+
+def summed_apart(code: Code, values: list[Register]) -> Register:
+    """The sums of 1, 2, 4 or up to 32 values over a whole warp, each in an equal run of its lanes.
+
+    At each step a lane keeps half of its values and hands over the rest. Four then take six
+    shuffles, and not twenty.
+    """
+    width = 32
+    while values[1:]:
+        width, half = width // 2, len(values) // 2
+        is_upper, shuffle = _has_bit(code, width), Shuffle("bfly", width, 31, FULL)
+        pairs, values = zip(values[:half], values[half:], strict=True), []
+        for a, b in pairs:
+            theirs = shuffled(code, shuffle, code.select(is_upper, a, b))
+            values.append(total(code, code.select(is_upper, b, a), theirs))
+    return summed(code, values[0], 32 - width)
+
+
+def own_of(code: Code, values: list[Register], bit: int = 16) -> Register:
+    """The one of the values that belongs to this lane's run, as in `summed_apart`."""
+    if not (half := len(values) // 2):
+        return values[0]
+    lower, upper = (own_of(code, part, bit // 2) for part in (values[:half], values[half:]))
+    return code.select(_has_bit(code, bit), upper, lower)
+
+
 def transposed(code: Code, shuffle: Shuffle, cotangent: Register, is_regular: bool) -> Register:
     """`is_regular` says that all lanes gave the shuffle the same operands."""
     # The mask may name lanes that have exited.
