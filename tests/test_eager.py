@@ -204,6 +204,33 @@ def test_changing_numbers_respect_the_transfer_guard():
     assert_array_equal(results, np.outer([1, 2, 3], X[:3]))
 
 
+def test_changing_numbers_are_not_copied_to_the_device(monkeypatch):
+    operands, jitted = [], call._jitted
+
+    def watched(*args):
+        function = jitted(*args)
+        return lambda *values: (operands.append(values), function(*values))[1]
+
+    monkeypatch.setattr(call, "_jitted", watched)
+    module = jk.Module(SOURCE + "// watched")
+    for device in jax.local_devices()[::-1]:
+        x = jax.device_put(X, device)
+        for i in range(1, 5):
+            got = module.mixed(1, 4)(x, 1 + i * 2**-40, i, -0.1 * i, jk.out(x))
+            assert_array_equal(got, i * i * X + np.float32(-0.1 * i))
+        assert [operand.devices() for operand in operands[-1]] == [{device}] * 17
+
+
+def test_changing_numbers_leave_a_result_uncommitted_and_outlive_deleted_arrays():
+    for a in (1.5, 2.5, 3.5, 4.5):
+        got = scale(jnp.asarray(X), a)
+        assert_array_equal(got, a * X)
+        assert not got.committed
+        for array in jax.live_arrays():
+            if (array.shape, array.dtype) == ((1,), np.uint8):
+                array.delete()
+
+
 def test_a_changing_float_compiles_once_under_an_eager_vmap_or_grad(both_plans, lowered):
     module, xs = jk.Module(SOURCE), np.stack([X, -X])
 

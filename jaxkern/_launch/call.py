@@ -23,7 +23,7 @@ from jaxkern._call import meshes
 from jaxkern._call.staging import UNTRANSFORMED, current_trace, is_staged, is_writer
 from jaxkern._compile.base import Function, Unit
 from jaxkern._errors import Error, LaunchError
-from jaxkern._launch import changing, origins, repeats, routes
+from jaxkern._launch import changing, origins, repeats, routes, spelling
 from jaxkern._launch.changing import Cell, History, Trail
 from jaxkern._launch.launch import Launch, rehearsing
 from jaxkern._launch.routes import Fork, Packer, Route, Unkeyed
@@ -124,7 +124,10 @@ class Dispatcher:
         """Runs a launch that has been bound. An eager one keeps its changing numbers apart."""
 
         def started(static: Launch, fills: _Fills, values: list[Any], cells: list[Cell]) -> Any:
-            run = _Run(self.jitted(_apply, (static, fills)), values, cells, repeats.tally(static))
+            function = self.jitted(_apply, (static, fills))
+            if cells and mode == _EAGER and values[-1].size <= spelling.MOST_BYTES:
+                function = spelling.spelled(function)
+            run = _Run(function, values, cells, repeats.tally(static))
             return run, run.function(*meshes.make_varying(values))
 
         if mode in (_STAGED, _WRITTEN):
@@ -261,8 +264,7 @@ def _packer(run: _Run, trails: list[Trail], numbers: list[Any]) -> Packer | None
         with contextlib.suppress(Unkeyed):
             packer = Packer(run.cells, trails, numbers)
             packed, bound = packer.packed(numbers), run.operands[-1]
-            sent = np.float32(packed) if isinstance(packed, float) else packed
-            if sent is not None and np.array_equal(sent, bound):
+            if packed is not None and np.array_equal(packed, bound):
                 return packer
     return None
 
@@ -287,6 +289,8 @@ def _apply(static: tuple[Launch, _Fills], operands: Sequence[Any]) -> list[Any]:
     (launch, fills), values = static, list(operands)
     for position, dtype, data in fills:
         values.insert(position, np.frombuffer(data, dtype).reshape(()))
+    if len(values) > (count := len(launch.binding.operands)):  # The last is spelled out.
+        values[count - 1 :] = [jax.lax.concatenate(values[count - 1 :], 0)]
     values = meshes.make_varying(values) if fills else values
     variables.warn_of_unfilled(launch.compiled)  # Here it costs a repeated launch nothing.
     bind, binding = functools.partial(launch_p.bind, launch=launch), launch.binding

@@ -8,10 +8,9 @@ buffer holds the very bytes that the parameter would, so a double needs no `jax_
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
-import jax
 import numpy as np
 
 from jaxkern._arguments.binding import Buffer, Role, Scalar
@@ -83,12 +82,7 @@ def without_numbers(launch: Launch) -> Launch:
     return dataclasses.replace(launch, binding=dataclasses.replace(launch.binding, parameters=()))
 
 
-def is_one_number(cells: Sequence[Cell]) -> bool:
-    """Whether the operand is a Python float or int, which spares each call making an array."""
-    return [cell.dtype for cell in cells] in (["float32"], ["int32"]) and not jax.enable_x64.value
-
-
-def loading(launch: Launch, cells: list[Cell]) -> tuple[Launch, np.ndarray | float | int]:
+def loading(launch: Launch, cells: list[Cell]) -> tuple[Launch, np.ndarray]:
     """The launch that loads those numbers from one more operand, and that operand."""
     binding, data = launch.binding, b""
     parameters, scalars = [bytearray(each) for each in binding.parameters], list(binding.scalars)
@@ -97,9 +91,7 @@ def loading(launch: Launch, cells: list[Cell]) -> tuple[Launch, np.ndarray | flo
         scalars.append(Scalar(len(binding.buffers), *place, start=len(data)))
         data += cell.read(binding.parameters)
         parameters[cell.parameter][cell.offset : cell.offset + cell.size] = bytes(cell.size)
-    array: np.ndarray = np.frombuffer(data, np.uint8)
-    if is_number := is_one_number(cells):
-        array = array.view(cells[0].dtype).reshape(())
+    array = np.frombuffer(data, np.uint8)
     buffer = Buffer("changing numbers", Role.INPUT, array.shape, array.dtype, True)
     binding = dataclasses.replace(
         binding,
@@ -107,7 +99,7 @@ def loading(launch: Launch, cells: list[Cell]) -> tuple[Launch, np.ndarray | flo
         buffers=(*binding.buffers, buffer),
         scalars=tuple(scalars),
     )
-    return dataclasses.replace(launch, binding=binding), array.item() if is_number else array
+    return dataclasses.replace(launch, binding=binding), array
 
 
 def _changed(ctype: CType, trail: Trail, offset: int, old: bytes, new: bytes) -> Iterator[Cell]:

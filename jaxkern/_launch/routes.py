@@ -18,7 +18,7 @@ import jax
 import numpy as np
 
 from jaxkern._arguments.markers import Const, InOut, Out, TensorMap
-from jaxkern._launch.changing import Cell, Trail, is_one_number
+from jaxkern._launch.changing import Cell, Trail
 from jaxkern._launch.repeats import Tally
 from jaxkern._types import MOST_NESTING
 
@@ -144,7 +144,7 @@ def picking(
     for operand in operands:
         if places.get(id(operand)):
             order.append(places[id(operand)].pop(0))
-        elif type(operand) in (np.ndarray, float, int):
+        elif type(operand) is np.ndarray:
             order.append(len(arrays) + len(constants))
             constants.append(operand)
         else:
@@ -176,10 +176,9 @@ class Packer:
         formats = [_format(cell, numbers[i]) for cell, i in zip(cells, changing, strict=True)]
         self._fixed = [(i, number) for i, number in enumerate(numbers) if i not in changing]
         self._changing = [(i, letter in "fd") for i, letter in zip(changing, formats, strict=True)]
-        self._is_one_number = is_one_number(cells)
         self._pack = struct.Struct("<" + "".join(formats)).pack
 
-    def packed(self, numbers: list[Any]) -> np.ndarray | float | int | None:
+    def packed(self, numbers: list[Any]) -> np.ndarray | None:
         """The operand, or None if binding must look at the numbers."""
         for i, number in self._fixed:
             if numbers[i] != number:
@@ -193,10 +192,6 @@ class Packer:
                     # Outside this range it may be refused, or be rounded twice.
                     if not (1e-37 < number < 9e15 or -9e15 < number < -1e-37 or number == 0):
                         return None
-                    if self._is_one_number:
-                        return number
-                elif self._is_one_number:
-                    return int(number) if -(2**31) <= number < 2**31 else None
                 values.append(number)
             return np.frombuffer(self._pack(*values), _BYTE)
         except (struct.error, OverflowError):
