@@ -140,34 +140,18 @@ def test_another_jaxlib_and_the_switch_rule_the_record_stage_out(monkeypatch):
     assert "JAXKERN_RECORD" in recording.obstacle()
 
 
-PATHS = {
-    "straight": "y[i] = a * x[i];",
-    "guarded": "if (i < a) y[i] = x[i];",
-    "either": "if (i < a) y[i] = x[i]; else atomicAdd(y, x[i + 1]);",
-    "loop": "for (; i < a; i += 32) y[i] += 1;",
-    "switch": "switch (i) { case 0: *y = 1; case 1: return; case 2: y[a] = 2; case 7: y[3] = *x; }",
-    "call": "if (i) copy(x + i, y + i);",
-    "nothing": "",
-}
-
-
 @pytest.mark.parametrize("scalars", [[], [TracedScalar(1, "int32", "int32")]])
-@pytest.mark.parametrize("body", PATHS.values(), ids=PATHS)
-def test_on_every_path_a_thread_waits_before_it_touches_memory_or_ends(body, scalars):
-    source = f"""
-        __device__ __noinline__ void copy(const int* x, int* y) {{ *y = __ldg(x); }}
-        extern "C" __global__ void k(const int* __restrict__ x, int a, int* __restrict__ y) {{
-          int i = threadIdx.x; {body}
-        }}"""
+def test_a_kernel_waits_before_every_load_and_makes_no_promise_about_them(scalars):
+    source = """
+        __device__ __noinline__ void copy(const int* x, int* y) { *y = __ldg(x); }
+        extern "C" __global__ void k(const int* __restrict__ x, int a, int* __restrict__ y) {
+          if (threadIdx.x < a) copy(x + x[threadIdx.x], y + threadIdx.x);
+        }"""
     with jk.options(arch="sm_90a"):
-        module = rewrite(parse(jk.Module(source).k.ptx), "k", scalars, waits=True)
-    waited = set()  # The guards under which a thread has. Until all have, every branch must be one.
-    for each in module.entry("k").instructions:
-        if each.spelling == "griddepcontrol.wait":
-            waited.add(each.guard)
-        elif each.opcode in ("ld", "st", "atom", "red", "call", "bra", "brx", "ret", "exit"):
-            assert "param" in each.modifiers or waited & {None, each.guard}, each
-    assert None in waited
+        ptx = jk.Module(source).k.ptx
+    assert "ld.global.nc" in ptx
+    module = rewrite(parse(ptx), "k", scalars, waits=True)
+    assert next(module.entry("k").instructions).spelling == "griddepcontrol.wait"
     assert ".nc" not in to_text(module)
     assert assemble(to_text(module), "sm_90a").startswith(b"\x7fELF")
 

@@ -111,8 +111,8 @@ def for_cpu(launch: Launch, compiled: Compiled) -> Program:
 def for_gpu(launch: Launch, compiled: Compiled, layout: Layout, may_wait: bool) -> Program:
     """In a rehearsal `compiled` is the interpreter's, and only the image's form differs."""
     reserved = stack.needed(compiled)
-    waits = may_wait and _can_wait(compiled)
-    changes = _Changes(specializing.chosen(launch, compiled, layout.examples), waits)
+    waits, is_brief = _waiting(compiled) if may_wait else (False, False)
+    changes = _Changes(specializing.chosen(launch, compiled, layout.examples, is_brief), waits)
     if layout.examples > 1:
         from jaxkern._launch import batching
         from jaxkern._ptx.passes.kernel import Unrewritable
@@ -125,11 +125,14 @@ def for_gpu(launch: Launch, compiled: Compiled, layout: Layout, may_wait: bool) 
     return replace(single, written=variables.written(compiled), stack=reserved, waits=waits)
 
 
-def _can_wait(compiled: Compiled) -> bool:
-    from jaxkern._ptx.passes.dependent import can_wait
+def _waiting(compiled: Compiled) -> tuple[bool, bool]:
+    """Whether the kernel can wait for the one before it, and whether it also has no loop."""
+    from jaxkern._ptx.passes.dependent import can_wait, has_loop
 
     assert compiled.ptx is not None
-    return can_wait(parse(compiled.ptx), compiled.symbol)
+    module = parse(compiled.ptx)
+    waits = can_wait(module, compiled.symbol)
+    return waits, waits and not has_loop(module, compiled.symbol)
 
 
 def _single(launch: Launch, compiled: Compiled, changes: _Changes) -> Program:

@@ -29,13 +29,16 @@ _DIVISIONS = ("div.s", "div.u", "rem.s", "rem.u")
 _variants: weakref.WeakKeyDictionary[Compiled, set[Constants]] = weakref.WeakKeyDictionary()
 
 
-def chosen(launch: Launch, compiled: Compiled, examples: int) -> Constants:
-    """What to fold. By default that is nothing, unless it rids the kernel of a division."""
+def chosen(launch: Launch, compiled: Compiled, examples: int, is_brief: bool) -> Constants:
+    """What to fold. By default that is nothing, unless it rids the kernel of a division.
+
+    A brief kernel is rewritten anyway, and spends a tenth of its time on fetching its parameters.
+    """
     ptx = compiled.ptx
     # A cooperative grid must fit the device, which was checked with the registers that it has now.
     if ptx is None or launch.geometry.cooperative or launch.specialize is False:
         return ()
-    if not (launch.specialize or _may_pay(launch, compiled, examples)):
+    if not (launch.specialize or is_brief or _may_pay(launch, compiled, examples)):
         return ()
     from jaxkern._ptx.parser import parse
     from jaxkern._ptx.passes.kernel import Unrewritable, isolate
@@ -49,7 +52,7 @@ def chosen(launch: Launch, compiled: Compiled, examples: int) -> Constants:
     if launch.specialize:
         return folded
     variants = _variants.setdefault(compiled, set())
-    if len(variants) < MOST_VARIANTS and removes_division(entry, folded):
+    if len(variants) < MOST_VARIANTS and (is_brief or removes_division(entry, folded)):
         variants.add(folded)
     return folded if folded in variants else ()
 
