@@ -167,6 +167,28 @@ def test_a_kernel_that_releases_the_next_one_early_is_assembled_without_that():
     assert not holds_own_cubin(RELEASING)
 
 
+@pytest.mark.usefixtures("recorded")
+def test_a_loaded_kernel_that_releases_keeps_its_code_and_is_left_to_capture():
+    with jk.options(arch="sm_90a"):
+        source = RELEASING.replace("__global__", 'extern "C" __global__')
+        kernel = jk.load(jk.Module(source).hasty.ptx.encode(), declarations=source).hasty
+        key = f"{zlib.crc32(kernel.cubin):08x}"
+    text = cuda_hlo(scan(lambda x: kernel(1, 32)(x, jk.out(x))), X[:32])
+    assert key in text and choices(text) == ([], 0)
+
+
+def test_a_launch_works_once_a_mistyped_switch_is_put_right():
+    code = """
+        import os, pytest, jaxkern as jk
+        launch = jk.Module("__global__ void k(int* y) { *y = 7; }").k(1, 1)
+        with pytest.raises(jk.ArgumentError, match="JAXKERN_RECORD must be 1 or 0"):
+            launch(jk.out(()))
+        del os.environ["JAXKERN_RECORD"]
+        print(launch(jk.out(())))
+    """
+    assert run_python(code, env={"JAXKERN_RECORD": "never"}).stdout.strip() == "7"
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("around", [once, scan, while_loop])
 def test_xlas_kernels_read_all_that_a_releasing_kernel_wrote(around):

@@ -22,11 +22,10 @@ _started = False
 
 
 def start(native: Any, target: str) -> bool:
-    """Registers `target` with its record stage, and `FILLER`. False if that may not be done."""
+    """Registers `target` with its record stage, and `FILLER`. False if XLA has no such stage."""
     global _started
-    if obstacle() is None:
-        jax.ffi.register_ffi_target("jaxkern_introduction", native.introduce, "CUDA")
-        _started = native.register_recording(target, FILLER)
+    jax.ffi.register_ffi_target("jaxkern_introduction", native.introduce, "CUDA")
+    _started = native.register_recording(target, FILLER)
     return _started
 
 

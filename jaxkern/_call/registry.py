@@ -58,6 +58,7 @@ def register() -> None:
             return
         jax.devices()  # A handler with state can be registered only once its backend is up.
         targets = native().targets()
+        may_record = recording.obstacle() is None  # It may raise, so before any is registered.
         split = {name for name, *_ in targets if "_split_" in name or "_uneven_" in name}
         for name in split:
             jax.ffi.register_ffi_target_as_batch_partitionable(name)
@@ -65,7 +66,8 @@ def register() -> None:
             if _is_up(platform):
                 if name not in split:  # Those are more names of a handler, with the same state.
                     jax.ffi.register_ffi_type(f"{name}_{platform}", state, platform=platform)
-                if not ((name, platform) == (LAUNCH, "CUDA") and recording.start(native(), name)):
+                is_recorded = may_record and (name, platform) == (LAUNCH, "CUDA")
+                if not (is_recorded and recording.start(native(), name)):
                     jax.ffi.register_ffi_target(name, handlers, platform=platform)
                 _registered.add((name, platform))
             elif platform == "CUDA":

@@ -35,8 +35,11 @@ def node(ctx: Any, launch: Launch, compiled: Compiled, layout: Layout) -> GraphN
     """None leaves the launch to XLA's capture, as every release of jaxlib can run it."""
     registry.register()
     is_stored = ctx.module_context.lowering_parameters.for_export
-    # Without PTX, a kernel may release the next one early: see `_ptx/passes/dependent.py`.
     if not recording.is_on() or is_stored or compiled.ptx is None or layout.open:
+        return None
+    # A captured launch ends before the next node starts. Machine code that we keep as it is might
+    # release that node early: see `_ptx/passes/dependent.py`.
+    if not compiled.sources and "launch_dependents" in compiled.ptx:
         return None
     shape, tally = launch.geometry, repeats.tally(launch)
     if layout.examples * math.prod(shape.grid) * shape.threads > MOST_THREADS:

@@ -195,7 +195,8 @@ def _image(launch: Launch, compiled: Compiled, changes: _Changes) -> bytes:
     """A cubin where the kernel was compiled to one, and otherwise the interpreter's image."""
     is_changed = bool(any(changes) or launch.binding.scalars)
     releases = "launch_dependents" in (compiled.ptx or "")
-    if compiled.cubin and not is_changed and not releases:
+    # A loaded binary keeps its machine code if it can: our ptxas may not even read its PTX.
+    if compiled.cubin and not is_changed and not (releases and compiled.sources):
         return compiled.cubin
     assert compiled.ptx is not None
     module = _rewritten(launch, compiled, changes) if is_changed else parse(compiled.ptx)
