@@ -24,6 +24,8 @@ UNCHECKED = (
     "test_launches_are_captured_in_cuda_graphs",
     "test_a_scan_of_one_kernel_is_a_graph",
     "test_each_kernel_of_a_long_chain",
+    "test_it_is_replayed_from_a_cuda_graph",
+    "test_a_program_compiles_for_four_gpus",
     "test_barriers_copy_no_donated_inout",
     "test_an_export_keeps_its_promises_among_the_slices",
     "test_a_profile_has_the_name_of_each_kernel",
@@ -35,7 +37,10 @@ UNCHECKED = (
     "test_a_batch_that_would_not_fill_the_gpu",
     "test_a_batch_is_packed_for_one_devices_part",
     "test_stack.py",
+    # It hides ptxas, which guards need.
+    "test_missing_headers_are_needed_only",
     # They crash the GPU on purpose, or rank kernels by time.
+    "test_the_manual_s_command_finds",
     "test_a_fault_on_the_gpu_is_a_runtime_error",
     "test_tune.py",
 )
