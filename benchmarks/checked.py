@@ -2,7 +2,7 @@
 
 Each example runs under `jk.options(checked=True)`, and without it. The checked time includes
 filling outputs with poison, and waiting for each launch. With `JAXKERN_BENCH_MEMCHECK=1`, the
-unchecked program also runs once under compute-sanitizer's memcheck, which takes minutes.
+unchecked program also runs once under compute-sanitizer's memcheck.
 """
 
 from __future__ import annotations
