@@ -13,7 +13,7 @@ import jaxkern as jk
 
 PACKAGE = Path(jk.__file__).parent
 LAYERS = [
-    {"_errors", "_types", "_record", "_arch", "_native"},
+    {"_errors", "_types", "_record", "_arch", "_collector", "_native"},
     {"_source"},
     {"_ptx"},
     {"_autodiff"},

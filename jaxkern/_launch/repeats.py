@@ -30,9 +30,7 @@ class Tally:
     def __init__(self) -> None:
         self._trace: Callable[[], object] = lambda: None
         self.count = 0
-        self.loop: object = (
-            None  # `lax.scan` or `lax.while_loop`, if it was made in the body of one
-        )
+        self.loop: object = None  # `lax.scan` or `lax.while_loop`, if in the body of one
 
     def add(self, trace: Any) -> None:
         if self._trace() is not trace:

@@ -3,6 +3,7 @@
 import functools
 import re
 
+from jaxkern._collector import uncollected
 from jaxkern._ptx import declarations
 from jaxkern._ptx.bodies import BodyReader
 from jaxkern._ptx.ir import Alias, File, Function, Item, Module, Verbatim
@@ -32,6 +33,7 @@ class _ModuleReader:
         self.names: set[str] = set()
         self.defined: set[str] = set()
 
+    @uncollected()
     def read(self) -> Module:
         tokens = self.tokens
         tokens.expect(".version")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import functools
 import re
 from collections.abc import Iterator
 
@@ -70,7 +71,7 @@ class Declaration:
         """Whether it is `__global__` or `__tile_global__`, which `words` tells apart."""
         return self.category is Category.FUNCTION and not self.words.isdisjoint(KERNEL_QUALIFIERS)
 
-    @property
+    @functools.cached_property  # It is asked for only once the outline is complete.
     def on_device(self) -> bool:
         return self.is_kernel or any(map(_DEVICE.fullmatch, self.words.difference(self.names)))
 
@@ -122,9 +123,8 @@ class Outline:
             found = Declaration(index, scope, parent)
             self._read(found, span.stop)
             index = found.stop
-            if (
-                found.body is not None and found.category is Category.OTHER
-            ):  # A namespace or extern "C".
+            if found.body is not None and found.category is Category.OTHER:
+                # A namespace or extern "C".
                 for inner in self._scope(found.body, (*scope, *found.names), parent, depth + 1):
                     inner.words |= found.words & {"extern"}
                     yield inner
@@ -200,10 +200,7 @@ class Outline:
         token, following = self.texts[index], "".join(self.texts[index + 1 : index + 2])
         found.words.add(token)
         if found.category is Category.FUNCTION and token not in _AFTER_PARAMETERS:
-            found.category, found.names = (
-                Category.OTHER,
-                [],
-            )  # That was a macro's call, not a function.
+            found.category, found.names = Category.OTHER, []  # That was a macro's call.
         if token in _NOT_NAMES or token in _CLASS_KEYS or token in ("final", "namespace"):
             return
         if {"using", "namespace"} <= found.words:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from jaxkern._source import constants, standard, standins
@@ -14,7 +14,7 @@ from jaxkern._source.declarations import Category, Declaration
 from jaxkern._source.files import SourceFile
 from jaxkern._source.pruning import Pruner
 from jaxkern._source.scan import Scan, word
-from jaxkern._source.tokens import split, tokenize, words
+from jaxkern._source.tokens import places, split, words
 
 DTYPE_MACROS = {
     "long long": "__JK_DTYPE_INT64",
@@ -104,12 +104,13 @@ class Supplier:
         if file.is_for_nvrtc and file.name not in self.scan.reading.opened:
             return set()
         if file not in self._stream.skimmed:
-            tokens = tokenize(apply(file.text, edits)) if edits else file.tokens
-            return _names(_with_directives_split(tokens.texts))
+            if edits:
+                return _names(split(apply(file.text, edits)))
+            return _names([*_with_directives_split(file.tokens.texts)])
         text = "".join(file.text[span.start : span.stop] for span in self._stream.skimmed[file])
         text = re.sub(r"(?s)/(?:/[^\n]*+|\*.*?\*/)", " ", text)
         paths = set(re.findall(r"\w++(?:::\w++)*+", text))
-        return _names(token for path in paths for token in (*re.split("(::)", path), ";"))
+        return _names([token for path in paths for token in (*re.split("(::)", path), ";")])
 
     @functools.cached_property
     def _templates(self) -> set[str]:
@@ -176,17 +177,14 @@ def _with_directives_split(tokens: list[str]) -> Iterator[str]:
             yield token
 
 
-def _names(tokens: Iterable[str]) -> set[str]:
+def _names(tokens: list[str]) -> set[str]:
     """The names among `tokens`, on their own and in the namespaces that have stand-ins."""
-    names: set[str] = set()
-    path = older = old = ""
-    for token in tokens:
-        if token.isidentifier():
-            path = f"{path}::{token}" if old == "::" and path in _NAMESPACES else token
-            names.update((token, path))
-            if token == "std" and (older, old) == ("using", "namespace"):
-                names.add("using namespace std")
-        elif token != "::":
-            path = ""
-        older, old = old, token
-    return names
+    names = set(filter(str.isidentifier, set(tokens)))
+    paths: dict[int, str] = {}  # by the index of their last name
+    for at in places("::", tokens[1:-1]):
+        scope, name = paths.get(at, tokens[at]), tokens[at + 2]
+        if scope in _NAMESPACES and name.isidentifier():
+            paths[at + 2] = f"{scope}::{name}"
+    if any(tokens[at : at + 3] == ["using", "namespace", "std"] for at in places("using", tokens)):
+        names.add("using namespace std")
+    return names.union(paths.values())

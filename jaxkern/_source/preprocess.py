@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import bisect
 import functools
+import operator
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
@@ -165,17 +166,19 @@ class _Reader:
         stream, table = self.stream, self.macros.table
         (texts, starts), base = file.tokens, stream.bases[file]
         while index < stop:
-            token, start = texts[index], base + starts[index]
-            if token in table:
+            first = index
+            while index < stop and texts[index] not in table:
+                index += 1
+            plain, places = texts[first:index], [base + start for start in starts[first:index]]
+            stream.texts += plain
+            stream.starts += places
+            stream.ends += map(operator.add, places, map(len, plain))
+            if index < stop:
+                start = base + starts[index]
                 expansion, index = self.macros.expand_at(texts, index)
                 stream.texts += expansion
                 stream.starts += [start] * len(expansion)
                 stream.ends += [base + starts[index - 1] + len(texts[index - 1])] * len(expansion)
-            else:
-                stream.texts.append(token)
-                stream.starts.append(start)
-                stream.ends.append(start + len(token))
-                index += 1
         return index
 
     def _obey(

@@ -16,7 +16,7 @@ from jaxkern._source import blanking, heads, standard, standins
 from jaxkern._source.declarations import Category, Declaration, Outline
 from jaxkern._source.files import SourceFile
 from jaxkern._source.preprocess import Stream
-from jaxkern._source.tokens import join, words
+from jaxkern._source.tokens import join, places, words
 from jaxkern._source.uses import LIBRARIES, Uses
 
 _HOST_CODE = "host code"
@@ -183,7 +183,7 @@ class Pruner(Uses):
 
     def _names_host_type(self, span: range) -> bool:
         tokens = self._texts[span.start : span.stop]
-        for at in (i for i, token in enumerate(tokens[1:-1]) if token == "::"):
+        for at in places("::", tokens[1:-1]):
             scope, name = tokens[at], tokens[at + 2]
             if not standins.is_host_type(scope, name) or tokens[at - 2 : at] == ["cuda", "::"]:
                 continue

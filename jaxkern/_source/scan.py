@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from jaxkern._collector import uncollected
 from jaxkern._source import standins
 from jaxkern._source.declarations import (
     ATTRIBUTES,
@@ -32,6 +33,7 @@ PLAIN_LONG = r"(?<!long )\blong\b(?! long| double)"
 class Scan:
     """The declarations of `roots`, which are read in turn with the `predefined` macros."""
 
+    @uncollected()
     def __init__(
         self,
         tree: Tree,
@@ -174,6 +176,7 @@ class Scan:
         pattern = rf"define\s+{re.escape(name)}\b"
         return any(re.search(pattern, file.text) for file in self.files)
 
+    @uncollected()
     def pruner(self, wanted: str) -> Pruner:
         """What to drop when compiling for the names in the text `wanted`."""
         names = {*Macros(self.stream.macros.table).expand(split(wanted))}

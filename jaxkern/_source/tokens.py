@@ -18,7 +18,8 @@ _DIRECTIVE = rf"\#(?:{_COMMENT}|{_NUMBER}|\w++|{_QUOTED}|\\\n|[^\n])*+"
 
 @functools.cache
 def _pattern(first: str) -> re.Pattern[str]:
-    token = rf"{first}{_RAW}|{_NUMBER}|[\w$]++|{_QUOTED}|{_OPERATOR}|."
+    common = r"[][(){};,]"  # The last alternative would take these too, but later.
+    token = rf"{common}|{first}{_RAW}|{_NUMBER}|[\w$]++|{_QUOTED}|{_OPERATOR}|."
     return re.compile(rf"(?:\s++|\\\n|{_COMMENT})*+({token}|\Z)", re.DOTALL)
 
 
@@ -35,13 +36,13 @@ class SourceTokens(NamedTuple):
 
 def tokenize(text: str) -> SourceTokens:
     """The tokens of a file."""
-    tokens = SourceTokens([], [])
+    texts, starts = [], []
     shared: dict[str, str] = {}
     for match in _pattern(_DIRECTIVE + "|").finditer(text):
         if token := match[1]:
-            tokens.texts.append(shared.setdefault(token, token))
-            tokens.starts.append(match.start(1))
-    return tokens
+            texts.append(shared.setdefault(token, token))
+            starts.append(match.start(1))
+    return SourceTokens(texts, starts)
 
 
 def directives(text: str) -> SourceTokens:
@@ -66,9 +67,14 @@ def uncommented(text: str) -> str:
 
 
 def split(text: str) -> list[str]:
-    """The tokens of a directive or an expression, where `#` is an operator."""
+    """The tokens without their places. Here `#` is an operator, so directives are split too."""
     pattern = _pattern("" if "#" in text else _DIRECTIVE + "|")  # Each takes milliseconds to build.
-    return [match[1] for match in pattern.finditer(text) if match[1]]
+    return [token for token, _ in pattern.findall(text) if token]
+
+
+def places(token: str, tokens: list[str]) -> list[int]:
+    """Each index of a token, which is seldom there at all."""
+    return [at for at, each in enumerate(tokens) if each == token] if token in tokens else []
 
 
 def words(text: str) -> frozenset[str]:

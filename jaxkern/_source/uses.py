@@ -11,7 +11,7 @@ from collections.abc import Callable, Collection, Iterable, Iterator
 from jaxkern._source.declarations import Category, Declaration, Outline
 from jaxkern._source.files import SourceFile
 from jaxkern._source.preprocess import Stream
-from jaxkern._source.tokens import words
+from jaxkern._source.tokens import places, words
 
 LIBRARIES = words("std thrust cub at c10 torch")
 _CALLED_UNNAMED = words("operator begin end get swap")
@@ -91,7 +91,7 @@ class Uses:
     def _without_foreign_names(self) -> list[str]:
         """The tokens, with the `pair` of `std::pair` kept apart from any of the source's own."""
         texts = list(self._texts)
-        for at in (i for i, token in enumerate(texts[1:-1]) if token == "::"):
+        for at in places("::", texts[1:-1]):
             scope, found = texts[at], self._by_name.get(texts[at + 2], ())
             is_foreign = bool(found) and scope in LIBRARIES
             if is_foreign and not any(d.specialized or scope in (*d.scope, d.owner) for d in found):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from jaxkern._collector import uncollected
 from jaxkern._ptx.ir import Module
 from jaxkern._ptx.passes.batch import Batch, fold_batch
 from jaxkern._ptx.passes.dependent import wait_first
@@ -14,6 +15,7 @@ from jaxkern._ptx.passes.specialize import Constants, fold_constants
 from jaxkern._ptx.verify import verified
 
 
+@uncollected()
 def rewrite(
     module: Module,
     symbol: str,

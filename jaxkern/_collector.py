@@ -1,0 +1,18 @@
+"""Keeps Python's cyclic collector out of work that builds many objects and frees few."""
+
+import contextlib
+import gc
+from collections.abc import Iterator
+
+
+@contextlib.contextmanager
+def uncollected() -> Iterator[None]:
+    """Also a decorator. Tokens and instructions hold no cycles, yet the collector would walk them
+    all each time that their number grew by a quarter: a third of the time for a large text."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
