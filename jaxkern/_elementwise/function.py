@@ -22,8 +22,8 @@ from jaxkern._elementwise.primitive import Task, example, jvp
 from jaxkern._errors import ArgumentError, CompileError
 from jaxkern._kernel import DeviceFunction
 from jaxkern._op.definition import Definition
-from jaxkern._op.derivatives import Rules
 from jaxkern._op.op import Op
+from jaxkern._op.rules import Rules
 from jaxkern._target import options
 from jaxkern._target.device import device
 

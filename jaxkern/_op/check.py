@@ -20,8 +20,8 @@ from jaxkern._op import compare, derivable, unwritten
 from jaxkern._op.call import OpCall
 from jaxkern._op.compare import Tolerance, difference, epsilon, wide
 from jaxkern._op.definition import Definition
-from jaxkern._op.derivatives import Rules
 from jaxkern._op.leaves import Leaves, is_inexact
+from jaxkern._op.rules import Rules
 from jaxkern._op.structure import Structure
 from jaxkern._op.whole import Carrier
 from jaxkern._target import options

@@ -1,4 +1,7 @@
-"""What an op is made of, and how a call of it is traced."""
+"""What an op is made of, and how a call of it is traced.
+
+The code for rules and for `batch_argnames` is imported late, since a plain op needs neither.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +11,7 @@ import functools
 import inspect
 import types
 from collections.abc import Callable, Iterable
-from typing import Any, NoReturn
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,11 +20,8 @@ from jaxkern._call.meshes import make_varying
 from jaxkern._errors import Error
 from jaxkern._op import call as calls
 from jaxkern._op.call import Argument, OpCall
-from jaxkern._op.derivatives import Operation, Rules, UserFunction
-from jaxkern._op.form import closed_over_error, is_native
 from jaxkern._op.leaves import Leaves, is_ref
-from jaxkern._op.merging import mergeable
-from jaxkern._op.partition import Rows
+from jaxkern._op.rules import Rules, UserFunction, constant, is_native
 from jaxkern._op.staging import is_eager
 from jaxkern._target import options
 
@@ -94,6 +94,9 @@ class Definition:
         batched = self.batched(call)
         if not any(batched):
             return self._on_shard(call, leaves)
+        from jaxkern._op.merging import mergeable
+        from jaxkern._op.partition import Rows
+
         rows = Rows(self._on_shard, call, batched)
         is_final = call.is_chunk or is_eager() or any(map(is_ref, leaves))
         return (
@@ -113,12 +116,14 @@ class Definition:
             options.current().use_reference or (is_eager() and not is_native())
         ):
             return self._reference(call, leaves)
+        from jaxkern._op.derivatives import Operation
+
         arrays = iter(make_varying([x for x in leaves if not is_ref(x)]))
         leaves = [x if is_ref(x) else next(arrays) for x in leaves]
         operation = Operation(self.function, rules, call, leaves)
         if operation.holds_refs and (rules.reference or rules.transposes):
             return self._with_refs(call, leaves)
-        closed_over = _constant(operation.body.take_tracers() if operation.body else [], self.name)
+        closed_over = constant(operation.body.take_tracers() if operation.body else [], self.name)
         outs = operation([*leaves, *closed_over])
         return operation.outputs.tree.unflatten(outs)
 
@@ -154,14 +159,3 @@ def _held(item: Any) -> Iterable[types.CellType]:
     if isinstance(item, functools.partial):
         return [types.CellType((item.func, item.args, item.keywords))]
     return item.__closure__ or () if isinstance(item, types.FunctionType) else ()
-
-
-def _constant(closed_over: Leaves, name: str) -> Leaves:
-    """Refuses to differentiate in values that the op's rules know nothing of."""
-
-    def refuse(*_: Any) -> NoReturn:
-        raise closed_over_error(name)
-
-    identity = jax.custom_jvp(lambda xs: xs)
-    identity.defjvp(refuse)
-    return [x if is_ref(x) else identity(x) for x in closed_over]

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import dataclasses
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -27,26 +26,9 @@ from jaxkern._op.leaves import (
     tangent_avals,
     transpose,
 )
+from jaxkern._op.rules import Rules, UserFunction
 from jaxkern._op.staging import Staged, axis_effects, is_eager, quietly
 from jaxkern._op.structure import Structure, describe, pair
-
-UserFunction = Callable[..., Any]
-
-
-@dataclasses.dataclass(frozen=True)
-class Rules:
-    """All that the user has said about an op's derivatives."""
-
-    reference: UserFunction | None = None
-    fwd: UserFunction | None = None
-    bwd: UserFunction | None = None
-    vjp_zeros: bool = False
-    jvp: UserFunction | None = None
-    jvp_zeros: bool = False
-    transposes: Mapping[int, UserFunction] = dataclasses.field(default_factory=dict)
-
-    def __bool__(self) -> bool:
-        return any((self.reference, self.fwd, self.jvp, self.transposes))
 
 
 class Operation:

@@ -40,6 +40,7 @@ from jaxkern._op.leaves import (
     tangent_avals,
     transpose,
 )
+from jaxkern._op.rules import closed_over_error, is_native
 from jaxkern._op.staging import Staged, axis_effects, is_eager, quietly
 
 SlotFunction = Callable[[Leaves, list[Leaves]], Leaves]
@@ -106,11 +107,6 @@ class LinearForm:
         else:
             known = native()
         return form.given(scatter(known, [aval is not None for aval in avals]), fixed, slots, slot)
-
-
-def is_native() -> bool:
-    """Whether kernels run on the default backend."""
-    return jax.default_backend() in ("gpu", "cpu")
 
 
 def _confined(has_reference: bool, equation: Any) -> Any:
@@ -316,15 +312,6 @@ def _known_jvp(primals: Leaves, tangents: Leaves, **params: Any) -> tuple[Leaves
     if any(type(tangent) is not ad.Zero for tangent in tangents[count:]):
         raise closed_over_error(params["form"].name)
     return known_p.bind(*primals, **params), _tangents(primals[:count], tangents[:count], **params)
-
-
-def closed_over_error(name: str) -> Error:
-    """The error for differentiating in a value that the op's rules know nothing of."""
-    return Error(
-        f"op `{name}` is differentiated with respect to a value that it closes over, "
-        "but its rules cover only its arguments.\n"
-        "  Pass the value as an argument, or apply jax.lax.stop_gradient to it."
-    )
 
 
 def _known_transpose(cts: Leaves, *operands: Any, **params: Any) -> Leaves:

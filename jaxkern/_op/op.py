@@ -11,15 +11,16 @@ from collections.abc import Callable, Iterable
 from typing import Any, Concatenate, Generic, ParamSpec, Self, TypeVar, overload
 
 import jax
-from jax.extend import core
+from jax.extend.core import find_top_trace, valid_jaxtype
 
 from jaxkern._arguments.arrays import unwrapped
 from jaxkern._call.staging import UNTRANSFORMED, is_staged
 from jaxkern._errors import ArgumentError, Error
-from jaxkern._op import pickling, whole
+from jaxkern._op import pickling
 from jaxkern._op.call import is_array_like
 from jaxkern._op.definition import Definition, hold_tracers
-from jaxkern._op.derivatives import Rules, UserFunction
+from jaxkern._op.rules import Rules, UserFunction
+from jaxkern._op.whole import SAFE, Carrier, watching_floats
 from jaxkern._target.options import options
 
 P = ParamSpec("P")
@@ -65,16 +66,18 @@ class Op(Generic[P, R]):
             >>> print(twice(3.0))
             6.0
         """
-        trace = core.find_top_trace(())
-        is_eager = type(trace) is UNTRANSFORMED or not is_staged(trace)
-        carrier = self._eager if is_eager else self._staged
         try:
-            if not kwargs and carrier.safe.issuperset(map(type, args)):
-                try:
-                    return carrier.function(*args)
-                except OverflowError:  # A Python int does not fit.
-                    pass
-            return carrier(args, kwargs)
+            # The plain eager call comes first, since each lookup adds about 1% to its time.
+            for value in args:
+                if type(value) not in SAFE:
+                    break
+            else:
+                if not kwargs and type(find_top_trace(())) is UNTRANSFORMED:
+                    try:
+                        return self._quick(*args)
+                    except OverflowError:  # A Python int does not fit.
+                        pass
+            return self._carrier()(args, kwargs)
         except FloatingPointError as error:
             if "de-optimized" in str(error):  # jax.debug_nans did not look inside a rule's jaxpr.
                 self._definition.trace(args, kwargs)
@@ -86,7 +89,7 @@ class Op(Generic[P, R]):
                 _explain(self._definition, args, kwargs)
                 raise
         static = self._definition.static_places()
-        return carrier(
+        return self._carrier()(
             tuple(x if i in static else _with_arrays(x) for i, x in enumerate(args)),
             {name: x if name in static else _with_arrays(x) for name, x in kwargs.items()},
         )
@@ -295,6 +298,12 @@ class Op(Generic[P, R]):
         """
         self._define(self._definition)
 
+    def _carrier(self) -> Carrier:
+        trace = find_top_trace(())
+        return (
+            self._staged if type(trace) is not UNTRANSFORMED and is_staged(trace) else self._eager
+        )
+
     def _add(self, **rules: Any) -> None:
         old = self._definition
         self._define(dataclasses.replace(old, rules=dataclasses.replace(old.rules, **rules)))
@@ -313,10 +322,10 @@ class Op(Generic[P, R]):
             traced.__name__ = definition.name
             return traced
 
-        def carrier(*contexts: Callable[[], Any]) -> whole.Carrier:
-            pair = traced_in(*contexts), traced_in(*contexts, whole.watching_floats)
+        def carrier(*contexts: Callable[[], Any]) -> Carrier:
+            pair = traced_in(*contexts), traced_in(*contexts, watching_floats)
             plain, watched = pair if is_local else map(jit, pair)
-            return whole.Carrier(definition.name, plain, definition.static_places(), watched)
+            return Carrier(definition.name, plain, definition.static_places(), watched)
 
         jit = functools.partial(jax.jit, static_argnames=definition.static_argnames)
         self._definition = definition
@@ -325,6 +334,7 @@ class Op(Generic[P, R]):
         self._staged = carrier()
         # An eager call is compiled for itself alone, so folding its integers would seldom pay.
         self._eager = carrier(functools.partial(options, specialize=False))
+        self._quick = self._eager.function
         self._jitted: Any = jit(traced_in()) if is_local else self._staged.function
         if hasattr(self, "__qualname__"):
             vars(self).update(pickling.stand_ins(self, definition.fields()))
@@ -445,7 +455,7 @@ def _explain(definition: Definition, args: Any, kwargs: Any) -> None:
                 ) from None
             continue
         for leaf in jax.tree.leaves(argument.value):
-            if not isinstance(leaf, int) and not core.valid_jaxtype(leaf):
+            if not isinstance(leaf, int) and not valid_jaxtype(leaf):
                 raise ArgumentError(
                     f"{where} holds {leaf!r}, which is not an array or a number.\n"
                     f"  Name it in jk.op(static_argnames=...)."

@@ -22,6 +22,9 @@ _INEXACT = (float, complex)  # NumPy's 64-bit scalars are subclasses.
 _SINGLE = np.finfo(np.float32)
 _TINY, _HUGE = float(_SINGLE.smallest_subnormal), float(_SINGLE.max)
 
+SAFE: set[type] = {int, bool, str, type(None)}
+"""The types that JAX never narrows in silence. Those of its arrays join as they are met."""
+
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
@@ -65,23 +68,21 @@ class Carrier:
         self._watched = watched
         self._name, self.function, self._static = name, function, static
         self._needs_doubles = False
-        # The types that JAX never narrows in silence. Those of its arrays join as they are met.
-        self.safe: set[type] = {int, bool, str, type(None)}
 
     def __call__(self, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Any:
         """Leaves the arguments as they are if it can: this runs at every eager call."""
-        queue, safe = [*args, *kwargs.values()], self.safe
+        queue = [*args, *kwargs.values()]
         largest, has_doubles = 0, False
         for leaf in queue:  # The common cases come first, and are not flattened.
             kind = type(leaf)
-            if kind in safe or (kind is dict and safe.issuperset(map(type, leaf.values()))):
+            if kind in SAFE or (kind is dict and SAFE.issuperset(map(type, leaf.values()))):
                 continue
             if kind is float and (_TINY <= abs(leaf) <= _HUGE or not leaf):
                 has_doubles = has_doubles or not jax.enable_x64.value
             elif not (inner := jax.tree_util.tree_leaves(leaf)) or inner[0] is not leaf:
-                queue += () if safe.issuperset(map(type, inner)) else inner
+                queue += () if SAFE.issuperset(map(type, inner)) else inner
             elif isinstance(leaf, jax.Array):
-                safe.add(kind)
+                SAFE.add(kind)
             elif not _is_in_range(leaf):
                 return self._carefully(args, kwargs)
             elif _is_double(leaf):
