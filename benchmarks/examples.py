@@ -56,6 +56,7 @@ def workloads() -> Iterator[tuple[str, Function, Any]]:
         return jax.value_and_grad(lambda *args: function(*args).sum(dtype=jnp.float32))
 
     a, b = _uniform(2, (16, 2048, 4096))
+    yield "Gated recurrence, forward", recurrence.recurrence, (a, b)
     yield "Gated recurrence, with its gradient", with_gradient(recurrence.recurrence), (a, b)
     yield "Histogram", histogram.histogram, ((a.ravel() * histogram.BINS).astype(jnp.int32),)
     x = a.reshape(-1, 4096).astype(jnp.bfloat16)

@@ -18,6 +18,9 @@ REGISTERS = 65536  # of a block
 ALWAYS_FITS = 256
 """A block of so many threads fits in the register file, however many each one uses."""
 
+ONE_WAVE = 2**18
+"""About as many threads as an H100 runs at once."""
+
 
 class Architecture(NamedTuple):
     """What is known of one compute capability."""

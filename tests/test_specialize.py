@@ -9,6 +9,7 @@ import pytest
 from support import cuda_hlo, gpu_launches, normal
 
 import jaxkern as jk
+from jaxkern._arch import ONE_WAVE
 from jaxkern._launch.specializing import LEAST_THREADS, MOST_VARIANTS
 from jaxkern._toolchain import nvrtc
 
@@ -29,6 +30,10 @@ __global__ void roll_by(const float* x, float* y, Rows rows, int n) {
 __global__ void plain(const float* x, float* y, int n) {
   int i = blockIdx.x * blockDim.x + threadIdx.x;
   if (i < n) y[i] = x[n - 1 - i];
+}
+__global__ void walk(const float* x, float* y, int steps, int width) {
+  int i = blockIdx.x * blockDim.x + threadIdx.x, first = i % width;
+  for (int k = 0; k < steps; ++k) y[i] = k ? y[i] + x[first + k] : 0;
 }
 __global__ void waves(const float* x, float* y, int terms, int width) {
   int i = blockIdx.x * blockDim.x + threadIdx.x;
@@ -111,6 +116,20 @@ def test_by_default_only_large_launches_that_divide_are_specialized():
     for function, x in ((roll, few), (plain, ROWS)):
         assert image(function, x) == image(function, x, specialize=False)
         assert image(function, x) != image(function, x, specialize=True)
+
+
+def test_a_launch_of_one_wave_is_not_specialized_for_a_division_before_its_loop():
+    def walk(x):
+        return cu.walk(threads=x.size)(x, jk.out(x), 100, 37)
+
+    def roll_by(x):
+        rows = {"scale": 1.0, "width": 7, "shift": (5, 2)}
+        return cu.roll_by(threads=x.size)(x, jk.out(x), rows, x.size)
+
+    many = jax.ShapeDtypeStruct((2 * ONE_WAVE,), np.float32)
+    for function, x, folds in ((walk, many, True), (walk, ROWS, False), (roll_by, ROWS, True)):
+        expected = image(function, x, specialize=folds)
+        assert image(function, x) == expected != image(function, x, specialize=not folds)
 
 
 def test_the_environment_turns_it_off(monkeypatch):

@@ -7,15 +7,12 @@ from typing import Any, NamedTuple
 
 import jax
 
-from jaxkern._arch import HOPPER, capability_of
+from jaxkern._arch import HOPPER, ONE_WAVE, capability_of
 from jaxkern._call import meshes, recording, registry
 from jaxkern._call.layout import Layout
 from jaxkern._compile.base import Compiled
 from jaxkern._launch import repeats
 from jaxkern._launch.launch import Launch
-
-MOST_THREADS = 2**18
-"""One wave of an H100. Beside more, what it costs to start a kernel does not show."""
 
 MOST_PTX = 2**16
 """Bytes. Making a kernel wait takes a run of ptxas, which must stay short."""
@@ -42,7 +39,8 @@ def node(ctx: Any, launch: Launch, compiled: Compiled, layout: Layout) -> GraphN
     if not compiled.sources and "launch_dependents" in compiled.ptx:
         return None
     shape, tally = launch.geometry, repeats.tally(launch)
-    if layout.examples * math.prod(shape.grid) * shape.threads > MOST_THREADS:
+    # Beside more threads, what it costs to start a kernel does not show.
+    if layout.examples * math.prod(shape.grid) * shape.threads > ONE_WAVE:
         return GraphNode()
     is_repeated = tally.loop is not None or tally.count >= LEAST_COMMANDS  # Else ptxas costs more.
     keeps_code = launch.specialize is False or not compiled.sources  # as a loaded binary does

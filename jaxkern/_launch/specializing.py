@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import jax.numpy as jnp
 
+from jaxkern._arch import ONE_WAVE
 from jaxkern._compile.base import Compiled
 from jaxkern._launch.launch import Launch
 from jaxkern._types import CType, Kind
@@ -38,7 +39,8 @@ def chosen(launch: Launch, compiled: Compiled, examples: int, is_brief: bool) ->
     # A cooperative grid must fit the device, which was checked with the registers that it has now.
     if ptx is None or launch.geometry.cooperative or launch.specialize is False:
         return ()
-    if not (launch.specialize or is_brief or _may_pay(launch, compiled, examples)):
+    threads = examples * math.prod(launch.geometry.grid) * launch.geometry.threads
+    if not (launch.specialize or is_brief or _may_pay(compiled, threads)):
         return ()
     from jaxkern._ptx.parser import parse
     from jaxkern._ptx.passes.kernel import Unrewritable, isolate
@@ -51,18 +53,20 @@ def chosen(launch: Launch, compiled: Compiled, examples: int, is_brief: bool) ->
     folded = constants(entry, _integers(launch, compiled))
     if launch.specialize:
         return folded
+    # In one wave, a division before a loop costs the whole launch under a microsecond. Folding it
+    # makes ptxas order the loop's loads anew, and with so few warps to hide them that has cost 5%.
+    if not (is_brief or removes_division(entry, folded, where_it_loops=threads <= ONE_WAVE)):
+        return ()
     variants = _variants.setdefault(compiled, set())
-    if len(variants) < MOST_VARIANTS and (is_brief or removes_division(entry, folded)):
+    if len(variants) < MOST_VARIANTS:
         variants.add(folded)
     return folded if folded in variants else ()
 
 
-def _may_pay(launch: Launch, compiled: Compiled, examples: int) -> bool:
+def _may_pay(compiled: Compiled, threads: int) -> bool:
     """A loaded binary keeps its machine code, since the flags that made it are unknown."""
-    shape = launch.geometry
-    is_large = examples * math.prod(shape.grid) * shape.threads >= LEAST_THREADS
     divides = any(name in (compiled.ptx or "") for name in _DIVISIONS)
-    return is_large and divides and bool(compiled.sources)
+    return threads >= LEAST_THREADS and divides and bool(compiled.sources)
 
 
 def known(launch: Launch) -> Known:

@@ -15,6 +15,7 @@ from collections.abc import Iterator
 
 from jaxkern._ptx import division, ir, opcodes
 from jaxkern._ptx.builder import Builder, rebuilt
+from jaxkern._ptx.control import graph
 from jaxkern._ptx.known import Evaluator, Known, Values, as_type, is_integer
 
 Constants = tuple[tuple[ir.Register, int], ...]
@@ -37,9 +38,12 @@ def constants(entry: ir.Function, known: Known) -> Constants:
     return tuple({x: values[x] for x in read if isinstance(x, ir.Register) and x in values}.items())
 
 
-def removes_division(entry: ir.Function, folded: Constants) -> bool:
+def removes_division(entry: ir.Function, folded: Constants, where_it_loops: bool) -> bool:
+    """With `where_it_loops`, a kernel that has loops must lose one inside them."""
     values: Values = dict(folded)
-    return any(_divisor(each, values) for each in entry.instructions)
+    loops = graph(entry).loops.values() if where_it_loops else ()
+    blocks = [entry.blocks[i] for loop in loops if loop.parent is None for i in loop.blocks]
+    return any(_divisor(each, values) for b in blocks or entry.blocks for each in b.instructions)
 
 
 def fold_constants(module: ir.Module, symbol: str, folded: Constants) -> ir.Module:
