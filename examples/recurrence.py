@@ -12,12 +12,11 @@ import numpy as np
 import jaxkern as jk
 
 cu = jk.Module(r"""
-// A thread loads this many steps before it uses one, to keep enough loads in flight.
+// A thread loads kChunk steps before it uses one, to keep enough loads in flight.
 // Threads share nothing. The barriers only keep a block at one step, which memory serves faster.
-constexpr int kChunk = 8;
-
 __global__ void forward(const float* a, const float* b, float* h,
                         size_t batch, int steps, size_t width) {
+  constexpr int kChunk = 16;
   size_t channel = size_t(blockIdx.x) * blockDim.x + threadIdx.x;
   size_t i = channel / width * steps * width + channel % width;
   float state = 0;
@@ -37,6 +36,7 @@ __global__ void forward(const float* a, const float* b, float* h,
 // The same walk from the last step to the first. `carry` is what later steps add to dh.
 __global__ void backward(const float* a, const float* h, const float* dh, float* da, float* db,
                          size_t batch, int steps, size_t width) {
+  constexpr int kChunk = 8;  // Each step loads three arrays.
   size_t channel = size_t(blockIdx.x) * blockDim.x + threadIdx.x;
   size_t i = (channel / width * steps + steps - 1) * width + channel % width;
   float carry = 0;

@@ -54,7 +54,7 @@ def chosen(launch: Launch, compiled: Compiled, examples: int, is_brief: bool) ->
     if launch.specialize:
         return folded
     # In one wave, a division before a loop costs the whole launch under a microsecond. Folding it
-    # makes ptxas order the loop's loads anew, and with so few warps to hide them that has cost 5%.
+    # makes ptxas order the loop's loads anew, and with so few warps to hide them that can cost 8%.
     if not (is_brief or removes_division(entry, folded, where_it_loops=threads <= ONE_WAVE)):
         return ()
     variants = _variants.setdefault(compiled, set())
