@@ -9,10 +9,11 @@ from collections.abc import Iterator
 def uncollected() -> Iterator[None]:
     """Also a decorator. Tokens and instructions hold no cycles, yet the collector would walk them
     all each time that their number grew by a quarter: a third of the time for a large text."""
-    was_enabled = gc.isenabled()
-    gc.disable()
+    if not gc.isenabled():  # Another thread may be about to enable it, so it is not touched.
+        yield
+        return
     try:
+        gc.disable()
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.enable()

@@ -1,6 +1,7 @@
 """The package's public names, and the order of its layers."""
 
 import ast
+import gc
 import graphlib
 import re
 from collections import Counter
@@ -45,6 +46,25 @@ def test_importing_changes_nothing_in_the_process():
         from jaxkern import *
         assert dict(os.environ) == before
         jax.config.update("jax_num_cpu_devices", 2)  # raises once a backend is up
+    """)
+
+
+@pytest.mark.parametrize("is_enabled", [True, False])
+def test_compiling_leaves_the_garbage_collector_as_it_was(is_enabled, request):
+    request.addfinalizer(gc.enable)
+    (gc.enable if is_enabled else gc.disable)()
+    cu = jk.Module(f"__global__ void k(int* y) {{ *y = {int(is_enabled)}; }}")
+    assert cu.k(1, 1)(jk.out((), "int32")) == is_enabled
+    with pytest.raises(jk.CompileError):
+        jk.load(b".version 8.0 .target sm_80 .entry k( {")
+    assert gc.isenabled() == is_enabled
+
+
+def test_a_plain_op_imports_no_code_for_rules():
+    run_python("""
+        import sys, jaxkern as jk
+        assert jk.op(lambda x: 2 * x)(3.0) == 6
+        assert not {"jaxkern._op.derivatives", "jaxkern._op.merging"} & set(sys.modules)
     """)
 
 
