@@ -5,12 +5,15 @@ from __future__ import annotations
 import abc
 import functools
 import hashlib
-from collections.abc import Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Union
+from typing import TypeVar, Union
 
 from jaxkern._errors import ArgumentError
 from jaxkern._types import DeviceVariable, Parameter
+
+_T = TypeVar("_T")
 
 Hint = Union["ArrayHint", "ScalarHint", Mapping[str, "Hint"], None]
 """What template deduction may know of an argument. A mapping holds the fields of a struct."""
@@ -86,6 +89,21 @@ class Compiled:
 
     def __repr__(self) -> str:
         return f"{self.name}({', '.join(map(repr, self.signature))})"
+
+
+def once_per_kernel(analyse: Callable[[Compiled], _T]) -> Callable[[Compiled], _T]:
+    """Remembers an answer for as long as the kernel lives, since each lowering asks again."""
+    answers: weakref.WeakKeyDictionary[Compiled, _T] = weakref.WeakKeyDictionary()
+
+    @functools.wraps(analyse)
+    def remembered(compiled: Compiled) -> _T:
+        try:
+            return answers[compiled]
+        except KeyError:
+            pass
+        return answers.setdefault(compiled, analyse(compiled))
+
+    return remembered
 
 
 class Function(abc.ABC):

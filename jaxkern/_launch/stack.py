@@ -6,7 +6,7 @@ import os
 import re
 import warnings
 
-from jaxkern._compile.base import Compiled
+from jaxkern._compile.base import Compiled, once_per_kernel
 from jaxkern._errors import ArgumentError
 from jaxkern._ptx.recursion import may_recurse
 
@@ -43,6 +43,7 @@ def needed(compiled: Compiled) -> int:
     return asked()
 
 
+@once_per_kernel
 def _is_unbounded(compiled: Compiled) -> bool:
     if compiled.ptx is not None:
         return may_recurse(compiled.ptx, compiled.symbol)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 
-from jaxkern._compile.base import Compiled
+from jaxkern._compile.base import Compiled, once_per_kernel
 from jaxkern._ptx import analysis
 from jaxkern._ptx.parser import outline
 from jaxkern._ptx.variables import declared
@@ -13,6 +13,7 @@ from jaxkern._source.mangling import demangle, is_internal
 _ANY = ("*",)
 
 
+@once_per_kernel
 def written(compiled: Compiled) -> tuple[str, ...]:
     """The symbols of the variables that the kernel may write, where "*" stands for any."""
     if compiled.ptx is not None:
