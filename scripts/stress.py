@@ -94,8 +94,9 @@ def kernels() -> None:
 
 
 def plateau() -> None:
-    """4,000 such kernels. JAX's cache is full at 2,048, and then host memory is level too."""
-    make_and_drop(4000, host=4 * MIB)
+    """8,000 such kernels. JAX's cache is full at 2,048, and then host memory is level too."""
+    # Resident memory settles some 2,000 kernels later, and jaxkern's own cache by 6,000.
+    make_and_drop(8000, host=4 * MIB)
 
 
 def large() -> None:
