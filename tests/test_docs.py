@@ -120,6 +120,15 @@ def anchors(page):
     return [re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings]
 
 
+def test_a_generated_section_of_the_benchmarks_ends_with_its_table():
+    page = (ROOT / "docs/benchmarks.md").read_text()
+    tables = re.findall(
+        r"^`python -m benchmarks \w+`, on .*?:\n(.*?)(?=^## |\Z)", page, re.M | re.S
+    )
+    assert tables
+    assert [line for line in "".join(tables).splitlines() if line and line[0] != "|"] == []
+
+
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text()
     assert [page.name for page in PAGES[1:] if f"(docs/{page.name}) |" not in readme] == []
