@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from derived_support import assert_close
-from support import normal
+from support import normal, run_python
 
 import jaxkern as jk
 
@@ -188,6 +188,21 @@ def test_a_derivative_is_right_or_nan_at_each_length_around_the_end_of_the_tape(
 def test_a_tape_that_no_device_could_hold_is_refused_with_its_size(launch):
     with pytest.raises(jk.Error, match=r"(?s)tape.*\d ?([GTP]i?B|bytes)"):
         jax.jit(jax.grad(lambda x: launch(x).sum())).lower(jnp.ones(1024))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("allocator", ["cuda_async", "platform"])
+def test_a_tape_is_held_to_the_gpu_s_memory_under_an_allocator_without_a_limit(allocator):
+    code = """
+        import jax, jax.numpy as jnp, jaxkern as jk
+        cu = jk.Module("__global__ void k(float* x) { while (*x > 2) *x = sqrtf(*x); }")
+        slope = lambda blocks: jax.grad(lambda x: cu.k(blocks, 1, tape=2**20)(jk.inout(x)))
+        print(slope(1)(4.0))
+        jax.jit(slope(2**30)).lower(4.0)
+    """
+    result = run_python(code, env={"XLA_PYTHON_CLIENT_ALLOCATOR": allocator}, check=False)
+    assert result.stdout == "0.25\n"
+    assert re.search(r"needs a tape of .* The device has [\d.]+ GiB", result.stderr)
 
 
 @pytest.mark.parametrize("tape", [-1, 2.5, "big"])

@@ -29,7 +29,7 @@ from jaxkern._launch.launch import Launch
 from jaxkern._launch.primitive import launch_p
 from jaxkern._launch.sharing import Axes
 from jaxkern._ptx.passes.scalars import TracedScalar
-from jaxkern._target import limits
+from jaxkern._target import driver, limits
 from jaxkern._target.device import Device
 from jaxkern._target.limits import Geometry
 from jaxkern._toolchain import cache, fingerprints, nvrtc, toolkit
@@ -311,5 +311,9 @@ def _check_fit(launch: Launch, target: Device, derived: Derived, examples: int) 
 def _device_bytes(target: Device) -> float:
     if target.is_interpreter:
         return os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-    stats = jax.local_devices(backend="cuda")[0].memory_stats() if target.is_local else None
-    return (stats or {}).get("bytes_limit") or math.inf
+    if not target.is_local:
+        return math.inf
+    gpu = jax.local_devices(backend="cuda")[0]
+    # The allocators `cuda_async` and `platform` may state no limit, and then have the whole GPU.
+    limit = (gpu.memory_stats() or {}).get("bytes_limit")
+    return limit or driver.total_memory(gpu.local_hardware_id)

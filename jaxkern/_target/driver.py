@@ -77,6 +77,10 @@ def device_attribute(name: str, ordinal: int | None = None) -> int:
     return call("cuDeviceGetAttribute", attribute, gpu)
 
 
+def total_memory(ordinal: int) -> int:
+    return call("cuDeviceTotalMem", call("cuDeviceGet", ordinal))
+
+
 def read_memory(address: Any, size: int) -> bytes:
     data = bytearray(size)
     with default_context():
