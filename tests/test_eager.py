@@ -70,9 +70,10 @@ def test_a_repeated_call_is_bound_once(bound):
         t: float
         w: tuple
 
+    cu = jk.Module(SOURCE)  # The shared one remembers the calls of other tests.
     for i in range(3):
         x = jnp.asarray(X + i)
-        assert_array_equal(scale(x, 2.0), 2 * x)
+        assert_array_equal(cu.scale(1, 4)(x, 2.0, jk.out(x)), 2 * x)
         assert_array_equal(cu.scale(threads=4, block=4)(y=jk.out(4), a=3, x=X + i), 3 * x)
         assert cu.minus(1, 1)(x, x + 1, jk.out(1, fill=5)) == 4
         assert cu.step((1, 1), 1)(Step(1.0, 1, 4.0, (0, 8)), jk.inout(x))[0] == 14

@@ -24,7 +24,8 @@ __device__ float twice(float x) { return 2 * x; }
 
 
 def test_a_module_hides_no_kernel_names():
-    public = {name for name in vars(jk.Module) | vars(cu) if not name.startswith("_")}
+    unused = jk.Module("")  # One that is in use keeps its kernels as attributes.
+    public = {name for name in vars(jk.Module) | vars(unused) if not name.startswith("_")}
     assert public == {"from_file", "define", "evaluate"}
     assert {"plain", "ns::sized", "twice"} <= set(dir(cu))
     assert isinstance(cu._private, jk.Kernel) and isinstance(cu.twice, jk.DeviceFunction)
