@@ -8,7 +8,7 @@ from collections.abc import Iterator
 @contextlib.contextmanager
 def uncollected() -> Iterator[None]:
     """Also a decorator. Tokens and instructions hold no cycles, yet the collector would walk them
-    all each time that their number grew by a quarter: a third of the time for a large text."""
+    all each time that their number grew by a quarter: a third of the time for large PTX."""
     if not gc.isenabled():  # Another thread may be about to enable it, so it is not touched.
         yield
         return
